@@ -1,0 +1,101 @@
+"""Facts about each dataset, known without reading it."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Colour = tuple[float, float, float]
+Augment = Literal["basic", "cutout", "autoaugment", "strong"]
+
+SMALL_SIDE = 64
+"""Images up to this many pixels a side are trained on at their own size."""
+LARGE_SIDE = 224
+
+
+@dataclass(frozen=True)
+class Archive:
+    url: str
+    md5: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    title: str
+    classes: int
+    side: int
+    train_images: int
+    test_images: int
+    mean: Colour = (0.485, 0.456, 0.406)
+    std: Colour = (0.229, 0.224, 0.225)
+    backbone: str = "resnet18"
+    large_base_backbone: str | None = None
+    augment: Augment = "strong"
+    b0_memory_total: int | None = None
+    archive: Archive | None = None
+    standard_schedules: tuple[str, ...] = ()
+
+    def nominal_class_sizes(self) -> list[int]:
+        """The training images spread evenly over the classes, for planning without data."""
+        size, extra = divmod(self.train_images, self.classes)
+        return [size + (label < extra) for label in range(self.classes)]
+
+
+_CIFAR100 = Dataset(
+    "cifar100", "CIFAR-100", 100, 32, 50_000, 10_000,
+    mean=(0.5071, 0.4867, 0.4408),
+    std=(0.2675, 0.2565, 0.2761),
+    b0_memory_total=2000,
+    archive=Archive("https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),
+    standard_schedules=("b0_inc5", "b0_inc10", "b0_inc20", "b50_inc5", "b50_inc10", "b50_inc50"),
+)  # fmt: skip
+_CIFAR10 = Dataset(
+    "cifar10", "CIFAR-10", 10, 32, 50_000, 10_000,
+    mean=(0.4914, 0.4822, 0.4465),
+    std=(0.2023, 0.1994, 0.2010),
+    b0_memory_total=2000,
+    archive=Archive("https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"),
+    standard_schedules=("b0_inc2",),
+)  # fmt: skip
+_CUB = Dataset(
+    "cub", "CUB-200", 200, LARGE_SIDE, 9_430, 2_358,
+    mean=(0.0, 0.0, 0.0),
+    std=(1.0, 1.0, 1.0),
+    large_base_backbone="resnet18-fine",
+    archive=Archive(
+        "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz", "97eceeb196236b17998738112f37df78"
+    ),
+    standard_schedules=("b0_inc20", "b100_inc20"),
+)  # fmt: skip
+_IMAGENET100 = Dataset(
+    "imagenet100", "ImageNet-100", 100, LARGE_SIDE, 130_000, 5_000,
+    large_base_backbone="resnet18-fine",
+    b0_memory_total=2000,
+    standard_schedules=("b0_inc10", "b0_inc20", "b50_inc5", "b50_inc10"),
+)  # fmt: skip
+_IMAGENET1000 = Dataset(
+    "imagenet1000", "ImageNet-1000", 1000, LARGE_SIDE, 1_281_167, 50_000,
+    large_base_backbone="resnet18-fine",
+    b0_memory_total=20_000,
+    standard_schedules=("b0_inc100", "b500_inc100"),
+)  # fmt: skip
+_DIGITS = Dataset(
+    "digits", "Digits", 10, 8, 1_437, 360,
+    mean=(0.305, 0.305, 0.305),
+    std=(0.376, 0.376, 0.376),
+    backbone="resnet8",
+    augment="basic",
+    standard_schedules=("b0_inc2", "b4_inc2"),
+)  # fmt: skip
+_CUB_OFFICIAL = replace(_CUB, name="cub-official", title="CUB-200 (official)", train_images=5_994, test_images=5_794)
+
+DATASETS = {
+    dataset.name: dataset
+    for dataset in (_DIGITS, _CIFAR10, _CIFAR100, _CUB, _CUB_OFFICIAL, _IMAGENET100, _IMAGENET1000)
+}
+CUSTOM = "custom"
+
+
+def custom_dataset(classes: int, side: int, train_images: int, test_images: int) -> Dataset:
+    """The user's own data, normalised like CIFAR-100 if its images are small and like ImageNet if not."""
+    like = _CIFAR100 if side <= SMALL_SIDE else _IMAGENET1000
+    return Dataset(CUSTOM, "Custom", classes, side, train_images, test_images, like.mean, like.std, augment="basic")

@@ -1,0 +1,65 @@
+"""A schedule with every condition resolved."""
+
+import math
+from typing import Self
+
+from cilbench.protocols.datasets import SMALL_SIDE, Augment, Colour, Dataset
+from cilbench.protocols.memory import ExemplarRule
+from cilbench.protocols.schedule import Schedule, Task
+
+CROP_RATIOS = (3 / 4, 4 / 3)
+
+
+class Protocol(Schedule):
+    """The conditions that all methods in a table share."""
+
+    classes: int
+    side: int
+    mean: Colour
+    std: Colour
+    backbone: str
+    augment: Augment
+    exemplars: ExemplarRule | None
+    cache_side: int | None
+    """Large images whose short side is longer than this are shrunk to it when they are cached."""
+
+    @classmethod
+    def standard(cls, schedule: Schedule, dataset: Dataset) -> Self:
+        schedule.split(dataset.classes)
+        total = None if schedule.base else dataset.b0_memory_total
+        # At this size even the smallest and narrowest training crop is not enlarged.
+        lossless_side = math.ceil(dataset.side / math.sqrt(_smallest_crop(dataset.name) * CROP_RATIOS[0]))
+        return cls(
+            dataset=schedule.dataset,
+            base=schedule.base,
+            step=schedule.step,
+            classes=dataset.classes,
+            side=dataset.side,
+            mean=dataset.mean,
+            std=dataset.std,
+            backbone=(dataset.large_base_backbone if schedule.base else None) or dataset.backbone,
+            augment=dataset.augment,
+            exemplars=ExemplarRule(count=total, per="total") if total else ExemplarRule(count=20, per="class"),
+            cache_side=lossless_side if dataset.side > SMALL_SIDE else None,
+        )
+
+    @property
+    def tasks(self) -> list[Task]:
+        return self.split(self.classes)
+
+    @property
+    def has_small_images(self) -> bool:
+        return self.side <= SMALL_SIDE
+
+    @property
+    def is_cub(self) -> bool:
+        return self.dataset.startswith("cub")
+
+    @property
+    def smallest_crop(self) -> float:
+        """The least share of a large image's area that a training crop covers."""
+        return _smallest_crop(self.dataset)
+
+
+def _smallest_crop(dataset: str) -> float:
+    return 0.05 if dataset.startswith("cub") else 0.08
