@@ -1,0 +1,83 @@
+"""A method's settings, and how a user overrides them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+
+from cilbench.protocols.errors import UsageError, first_problem, unknown
+from cilbench.protocols.limits import MAX_EPOCHS
+from cilbench.protocols.values import Frozen, flatten
+
+
+class Recipe(Frozen):
+    """How one stage is optimised. The learning rate moves once an epoch."""
+
+    epochs: int = Field(ge=1, le=MAX_EPOCHS)
+    lr: PositiveFloat
+    batch_size: int = Field(default=128, ge=2)
+    weight_decay: NonNegativeFloat = 5e-4
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    """SGD's momentum, or Adam's first beta."""
+    milestones: tuple[PositiveInt, ...] = ()
+    """Epochs at which the rate is multiplied by `decay`. With none, it follows a cosine to zero."""
+    decay: PositiveFloat = 0.1
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_validate(dict(self) | changes)
+
+    def scaled(self, factor: float) -> Self:
+        def scale(epochs: int) -> int:
+            return max(1, math.floor(epochs * factor + 0.5))
+
+        return self.model_copy(update={"epochs": scale(self.epochs), "milestones": tuple(map(scale, self.milestones))})
+
+    def lr_at(self, epoch: int) -> float:
+        if self.milestones:
+            return self.lr * self.decay ** sum(epoch >= milestone for milestone in self.milestones)
+        return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
+
+
+class MethodConfig(Frozen):
+    """The base of every method's settings. Users write a field `lambda_` as `lambda`."""
+
+    model_config = ConfigDict(
+        alias_generator=lambda name: name.removesuffix("_"),
+        validate_by_name=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+    )
+
+    source: str = "the method's own"
+    """Where these defaults come from."""
+
+    def settings(self) -> dict[str, Any]:
+        """Every value that a user can set, by its dotted name."""
+        return flatten(self.model_dump(mode="json", exclude={"source"}))
+
+    def overridden(self, overrides: Mapping[str, Any], method: str) -> Self:
+        known = self.settings()
+        values = self.model_dump()
+        for name, value in overrides.items():
+            if name not in known:
+                raise unknown("setting", f"{method}.{name}", [f"{method}.{option}" for option in known])
+            *parents, leaf = name.split(".")
+            owner = values
+            for parent in parents:
+                owner = owner[parent]
+            owner[leaf] = _parsed(value, like=known[name])
+        try:
+            return self.model_validate(values)
+        except ValidationError as error:
+            raise UsageError(first_problem(error, f"{method}.")) from None
+
+
+def _parsed(value: Any, like: Any) -> Any:
+    """Text from a command line, for the two kinds of value that pydantic does not read from text."""
+    if not isinstance(value, str) or isinstance(like, str):
+        return value
+    if isinstance(like, list):
+        return [item.strip() for item in value.strip("[]() ").split(",") if item.strip()]
+    return None if value.lower() in ("none", "null") else value

@@ -1,0 +1,90 @@
+"""The interface between a method and the engine."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, Generic, Literal, TypeVar, cast, get_args, get_type_hints
+
+from torch import Tensor, nn
+
+from cilbench.methods.config import MethodConfig
+from cilbench.methods.parts.backbones import Backbone, make_backbone
+from cilbench.methods.stages import Stage
+from cilbench.protocols.protocol import Protocol
+from cilbench.protocols.schedule import Task
+
+ConfigT = TypeVar("ConfigT", bound=MethodConfig)
+
+
+class Method(nn.Module, ABC, Generic[ConfigT]):
+    """A network that grows, and the stages that train it.
+
+    For each task the engine calls `grow`, runs `stages`, calls `finish`, updates the exemplars and evaluates.
+    A method never touches a loader, an optimiser, a device, a file or the test set, and all the state that it learns
+    is a parameter or a buffer.
+    """
+
+    name: ClassVar[str]
+    """What users type. `register` sets it; otherwise it is the class's name in lower case."""
+    title: ClassVar[str]
+    """What tables print."""
+    keeps: ClassVar[Literal["exemplars", "no images", "all images"]] = "exemplars"
+    headline: ClassVar[Literal["head", "nme"]] = "head"
+    """Whose accuracy tables show: `classify`'s, or that of the nearest mean of exemplars."""
+    config_type: ClassVar[type[MethodConfig]] = MethodConfig
+    """Taken from `Method[SomeConfig]`, or from a subclass's annotation `config: SomeConfig`."""
+
+    task: Task
+    """The task being learnt."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.name, cls.title = cls.__name__.lower(), vars(cls).get("title", cls.__name__)
+        declared = [argument for base in vars(cls).get("__orig_bases__", ()) for argument in get_args(base)]
+        if "config" in cls.__annotations__:
+            declared.append(get_type_hints(cls)["config"])
+        for candidate in declared:
+            if isinstance(candidate, type) and issubclass(candidate, MethodConfig):
+                cls.config_type = candidate
+
+    def __init__(self, config: ConfigT, protocol: Protocol) -> None:
+        super().__init__()
+        self.config = config
+        self.protocol = protocol
+        self.build()
+
+    @classmethod
+    def defaults(cls, protocol: Protocol) -> ConfigT:
+        """The settings for a protocol, before the user's overrides."""
+        return cast(ConfigT, cls.config_type())
+
+    def new_backbone(self) -> Backbone:
+        return make_backbone(self.protocol.backbone, self.protocol.side)
+
+    def build(self) -> None:
+        """Create the modules that exist before any class does."""
+        self.backbone = self.new_backbone()
+
+    @abstractmethod
+    def grow(self, task: Task) -> None:
+        """Make room for the task's classes. Only this changes shapes, and it reads neither data nor tensor values."""
+
+    @abstractmethod
+    def stages(self, task: Task) -> list[Stage]:
+        """What to run for the task, in order."""
+
+    def finish(self, task: Task) -> None:
+        """Adjust weights after the stages, without data or gradients."""
+
+    @property
+    def feature_dim(self) -> int:
+        return self.backbone.dim
+
+    def features(self, images: Tensor) -> Tensor:
+        """What `classify`, `Fit` stages, herding and NME read: N x `feature_dim`."""
+        return self.backbone(images)
+
+    def classify(self, features: Tensor) -> Tensor:
+        """A score for each class seen; the highest is the prediction."""
+        return self.get_submodule("head")(features)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classify(self.features(images))

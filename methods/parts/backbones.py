@@ -1,0 +1,131 @@
+"""Feature extractors: images in, one float32 vector each out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cilbench.protocols.datasets import SMALL_SIDE
+from cilbench.protocols.errors import unknown
+
+
+class Backbone(nn.Module):
+    """Mixed precision stops here, so that heads and losses are float32 without having to ask."""
+
+    def __init__(self, layers: nn.Module, dim: int) -> None:
+        super().__init__()
+        self.layers = layers
+        self.dim = dim
+        self.mixed_precision = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self.mixed_precision:
+            return self.layers(images)
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return self.layers(images).float()
+
+
+class Branches(nn.ModuleList):
+    """One backbone per task, side by side."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.cat([branch(images) for branch in self], dim=1)
+
+
+class ConvNorm(nn.Module):
+    """A convolution and its BatchNorm, which in eval mode fold into one pass over the activations."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+        nn.init.kaiming_normal_(self.conv.weight, mode="fan_out", nonlinearity="relu")
+
+    def forward(self, maps: Tensor) -> Tensor:
+        conv, norm = self.conv, self.norm
+        # Folding rescales every weight, which repays only where there are far more activations than weights.
+        if norm.training or maps.numel() < 8 * conv.weight.numel():
+            return norm(conv(maps))
+        assert norm.running_mean is not None and norm.running_var is not None
+        scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+        shift = norm.bias - norm.running_mean * scale
+        return F.conv2d(maps, conv.weight * scale.view(-1, 1, 1, 1), shift, conv.stride, conv.padding)
+
+
+class ZeroPadShortcut(nn.Module):
+    """The parameter-free shortcut of the CIFAR ResNets: every second pixel, and zeros for the added channels."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.added = outputs - inputs
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return F.pad(maps[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.added))
+
+
+Shortcut = Callable[[int, int], nn.Module]
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, shortcut: Shortcut) -> None:
+        super().__init__()
+        self.first = ConvNorm(inputs, outputs, stride=1 if inputs == outputs else 2)
+        self.second = ConvNorm(outputs, outputs)
+        self.shortcut = nn.Identity() if inputs == outputs else shortcut(inputs, outputs)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.second(self.first(maps).relu_()).add_(self.shortcut(maps)).relu_()
+
+
+def _resnet(stem: Sequence[nn.Module], widths: Sequence[int], depths: Sequence[int], shortcut: Shortcut) -> Backbone:
+    outputs = [width for width, depth in zip(widths, depths, strict=True) for _ in range(depth)]
+    blocks = [BasicBlock(*pair, shortcut) for pair in zip([widths[0], *outputs], outputs, strict=False)]
+    return Backbone(nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten()), widths[-1])
+
+
+def _narrow_resnet(side: int, blocks: int) -> Backbone:
+    return _resnet([ConvNorm(3, 16), nn.ReLU(inplace=True)], (16, 32, 64), (blocks,) * 3, ZeroPadShortcut)
+
+
+def _wide_resnet(side: int, depths: Sequence[int], fine: bool = False) -> Backbone:
+    large = side > SMALL_SIDE
+    stem = [ConvNorm(3, 64, 7, 2) if large and not fine else ConvNorm(3, 64), nn.ReLU(inplace=True)]
+    if large:
+        stem.append(nn.MaxPool2d(3, 2, 1))
+    return _resnet(stem, (64, 128, 256, 512), depths, partial(ConvNorm, kernel=1, stride=2))
+
+
+BACKBONES: dict[str, Callable[[int], Backbone]] = {
+    **{f"resnet{6 * blocks + 2}": partial(_narrow_resnet, blocks=blocks) for blocks in (1, 2, 3, 4, 5)},
+    "resnet10": partial(_wide_resnet, depths=(1, 1, 1, 1)),
+    "resnet18": partial(_wide_resnet, depths=(2, 2, 2, 2)),
+    "resnet18-fine": partial(_wide_resnet, depths=(2, 2, 2, 2), fine=True),
+    "resnet34": partial(_wide_resnet, depths=(3, 4, 6, 3)),
+}
+
+
+def make_backbone(name: str, side: int) -> Backbone:
+    if name not in BACKBONES:
+        raise unknown("backbone", name, BACKBONES)
+    return BACKBONES[name](side)
+
+
+def backbone_dim(name: str, side: int) -> int:
+    with torch.device("meta"):
+        return make_backbone(name, side).dim
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode for a while, in the middle of a training step."""
+    training = [part for part in module.modules() if part.training]
+    for part in training:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True

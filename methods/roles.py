@@ -1,0 +1,46 @@
+"""Marks on a method's modules, from which the engine knows what to freeze and what to charge for."""
+
+import copy
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import TypeVar
+
+from torch import nn
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class Role(Enum):
+    """Ordered from most to least needed; a module inside a marked one is needed no more than it."""
+
+    PREDICTS = auto()
+    AUXILIARY = auto()
+    TRAINING_ONLY = auto()
+    TEACHER = auto()
+
+
+def auxiliary(module: ModuleT) -> ModuleT:
+    """Kept between tasks but unused in prediction: it counts in MB and not in #P."""
+    return _marked(module, Role.AUXILIARY)
+
+
+def training_only(module: ModuleT) -> ModuleT:
+    """Made afresh in every task: it counts in neither MB nor #P."""
+    return _marked(module, Role.TRAINING_ONLY)
+
+
+def teacher_of(module: ModuleT) -> ModuleT:
+    """A training-only copy that stays frozen and in eval mode in every stage."""
+    return _marked(copy.deepcopy(module).requires_grad_(False).eval(), Role.TEACHER)
+
+
+def with_roles(module: nn.Module, outer: Role = Role.PREDICTS) -> Iterator[tuple[nn.Module, Role]]:
+    role = max(outer, getattr(module, "_role", outer), key=lambda role: role.value)
+    yield module, role
+    for child in module.children():
+        yield from with_roles(child, role)
+
+
+def _marked(module: ModuleT, role: Role) -> ModuleT:
+    vars(module)["_role"] = role
+    return module
