@@ -1,0 +1,1 @@
+"""From files to batches: sources, the decoded store, and augmentation."""
