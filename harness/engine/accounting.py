@@ -1,0 +1,50 @@
+"""#P and bytes, counted on a method's real tensors."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from torch.nn.modules.batchnorm import _NormBase
+
+from cilbench.methods import Method, Protocol
+from cilbench.methods.parts.backbones import Backbone
+from cilbench.methods.roles import Role, with_roles
+from cilbench.protocols.memory import BYTES_PER_PARAMETER, Footprint, image_bytes
+
+
+def images_held(method: Method[Any], protocol: Protocol, class_sizes: Sequence[int]) -> list[int]:
+    """How many images of each class seen stay with the method."""
+    if method.keeps == "all images":
+        return list(class_sizes)
+    return protocol.exemplars.held(class_sizes) if protocol.exemplars else [0] * len(class_sizes)
+
+
+def footprint(method: Method[Any], exemplars: int) -> Footprint:
+    parameters: Counter[Role] = Counter()
+    statistic_bytes = 0
+    counted: set[int] = set()
+    backbone_parameters: dict[int, int] = {}
+    # Most needed first, so that a tensor which two modules share is charged once, at its dearest.
+    for module, role in sorted(with_roles(method), key=lambda pair: pair[1].value):
+        is_kept = role in (Role.PREDICTS, Role.AUXILIARY)
+        # As in the papers, BatchNorm's running statistics are not charged.
+        charged = is_kept and not isinstance(module, _NormBase)
+        for tensor in module.parameters(recurse=False):
+            parameters[role] += 0 if id(tensor) in counted else tensor.numel()
+            counted.add(id(tensor))
+        for name, buffer in module.named_buffers(recurse=False):
+            if charged and name not in module._non_persistent_buffers_set:
+                statistic_bytes += buffer.numel() * buffer.element_size()
+        if isinstance(module, Backbone) and role is Role.PREDICTS:
+            backbone_parameters |= {id(tensor): tensor.numel() for tensor in module.parameters()}
+    if method.headline == "nme":
+        statistic_bytes += BYTES_PER_PARAMETER * method.task.classes * method.feature_dim
+    return Footprint(
+        params=parameters[Role.PREDICTS],
+        backbone_params=sum(backbone_parameters.values()),
+        model_bytes=BYTES_PER_PARAMETER * (parameters[Role.PREDICTS] + parameters[Role.AUXILIARY]),
+        exemplars=exemplars,
+        exemplar_bytes=exemplars * image_bytes(method.protocol.side),
+        statistic_bytes=statistic_bytes,
+        training_bytes=BYTES_PER_PARAMETER * (parameters[Role.TRAINING_ONLY] + parameters[Role.TEACHER]),
+    )

@@ -1,0 +1,50 @@
+"""Scores a method on the test images. Nothing here flows back into training."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cilbench.engine.herding import unit
+from cilbench.methods import Task
+from cilbench.protocols.errors import Diverged
+from cilbench.protocols.metrics import Accuracy
+
+_ROWS_AT_ONCE = 1024
+
+
+def nearest_mean(features: Tensor, class_means: Tensor) -> Tensor:
+    """Cosine similarity: among unit vectors the most similar is the nearest."""
+    return unit(features) @ class_means.T
+
+
+@torch.no_grad()
+def best_classes(classify: Callable[[Tensor], Tensor], features: Tensor, classes: int) -> np.ndarray:
+    """The five best classes of each row, best first."""
+    ranked = []
+    for rows in features.split(_ROWS_AT_ONCE):
+        scores = classify(rows)
+        if scores.shape != (len(rows), classes):
+            raise ValueError(f"classify returned shape {tuple(scores.shape)} for {len(rows)} images, {classes} classes")
+        if not scores.isfinite().all():
+            raise Diverged("the classifier's scores are not finite")
+        ranked.append(scores.topk(min(5, classes), dim=1).indices)
+    return torch.cat(ranked).cpu().numpy()
+
+
+def accuracy(ranked: np.ndarray, labels: np.ndarray, tasks: Sequence[Task]) -> Accuracy:
+    """`tasks` are those learnt so far."""
+    correct = ranked[:, 0] == labels
+
+    def within(first_class: int, end_class: int) -> float:
+        return float(100 * correct[(labels >= first_class) & (labels < end_class)].mean())
+
+    newest = tasks[-1]
+    return Accuracy(
+        top1=within(0, newest.classes),
+        top5=float(100 * (ranked == labels[:, None]).any(1).mean()) if newest.classes >= 5 else None,
+        old=None if newest.is_first else within(0, newest.old_classes),
+        new=within(newest.old_classes, newest.classes),
+        by_task=tuple(within(task.old_classes, task.classes) for task in tasks),
+    )

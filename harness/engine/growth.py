@@ -1,0 +1,27 @@
+"""Builds a method and grows it task by task: the same for training, planning and loading."""
+
+from typing import Any
+
+import torch
+
+from cilbench.engine.device import place, seed_torch
+from cilbench.methods import Method, MethodConfig, Protocol, Task
+from cilbench.methods.registry import MethodType
+from cilbench.reporting.records import Precision
+
+_BUILD, _GROW = 1, 2
+
+
+def build(kind: MethodType, config: MethodConfig, protocol: Protocol, device: torch.device, seed: int) -> Method[Any]:
+    seed_torch(device, seed, _BUILD)
+    with device:
+        return kind(config, protocol)
+
+
+def grow(method: Method[Any], task: Task, device: torch.device, precision: Precision, seed: int) -> None:
+    seed_torch(device, seed, _GROW, task.index)
+    method.task = task
+    with device, torch.no_grad():
+        method.grow(task)
+    if device.type != "meta":
+        place(method, device, precision)

@@ -1,0 +1,91 @@
+"""Gradient steps for one stage."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from cilbench.data.feed import Feed, batch_edges
+from cilbench.engine.device import seed_torch
+from cilbench.methods import Batch, Recipe, Train
+from cilbench.methods.roles import Role, with_roles
+from cilbench.protocols.errors import Diverged
+
+
+def set_modes(method: nn.Module, stage: Train) -> list[nn.Parameter]:
+    """Freeze all that the stage does not name, and return what it trains."""
+    trains = [method] if stage.trains is None else stage.trains
+    tracks = trains if stage.updates_batch_norm is None else stage.updates_batch_norm
+    trained, tracking = ({part for module in modules for part in module.modules()} for modules in (trains, tracks))
+    method.requires_grad_(False)
+    for module, role in with_roles(method):
+        is_student = role is not Role.TEACHER
+        module.training = is_student and module in (tracking if isinstance(module, _NormBase) else trained)
+        if is_student and module in trained:
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_()
+    return [parameter for parameter in method.parameters() if parameter.requires_grad]
+
+
+def make_optimizer(parameters: list[nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
+    shared: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, "fused": True}
+    if recipe.optimizer == "adam":
+        return torch.optim.Adam(parameters, betas=(recipe.momentum, 0.999), **shared)
+    return torch.optim.SGD(parameters, momentum=recipe.momentum, **shared)
+
+
+class Trainer:
+    """Can stop after any step and go on from its `state_dict` with the same result."""
+
+    def __init__(
+        self, method: nn.Module, stage: Train, recipe: Recipe, feed: Feed, rows: np.ndarray, seed: Sequence[int]
+    ) -> None:
+        self.loss, self.recipe, self.feed, self.seed = stage.loss, recipe, feed, seed
+        self.rows = rows.repeat(2) if len(rows) == 1 else rows  # BatchNorm needs two: here, two views
+        self.optimizer = make_optimizer(set_modes(method, stage), recipe)
+        self.steps_per_epoch = len(batch_edges(len(self.rows), recipe.batch_size)) - 1
+        self.steps_done = 0
+        self.sums: dict[str, Tensor] = {}
+
+    def steps(self) -> Iterator[dict[str, float] | None]:
+        """Yields after each step: the epoch's mean losses if it has just ended."""
+        for epoch in range(self.steps_done // self.steps_per_epoch, self.recipe.epochs):
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.recipe.lr_at(epoch)
+            shuffle, augment = ([*self.seed, epoch, purpose] for purpose in (1, 2))
+            rows = np.random.default_rng(shuffle).permutation(self.rows)
+            skip = self.steps_done % self.steps_per_epoch
+            for batch in self.feed.augmented(rows, self.recipe.batch_size, augment, skip):
+                seed_torch(self.feed.device, *self.seed, self.steps_done)
+                self.step(batch)
+                self.steps_done += 1
+                yield None if self.steps_done % self.steps_per_epoch else self._end_epoch(epoch)
+
+    def step(self, batch: Batch) -> None:
+        terms = self.loss(batch)
+        torch.stack(list(terms.values())).sum().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        for name, term in terms.items():
+            self.sums[name] = term.detach() + self.sums.get(name, 0)
+
+    def _end_epoch(self, epoch: int) -> dict[str, float]:
+        """The epoch's only read from the device."""
+        totals = torch.stack(list(self.sums.values())).tolist()
+        losses = {name: total / self.steps_per_epoch for name, total in zip(self.sums, totals, strict=True)}
+        self.sums = {}
+        for name, value in losses.items():
+            if not math.isfinite(value):
+                raise Diverged(f"the loss '{name}' became {value} in epoch {epoch + 1}")
+        return losses
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps_done": self.steps_done, "sums": self.sums, "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps_done, self.sums = state["steps_done"], state["sums"]
+        self.optimizer.load_state_dict(state["optimizer"])

@@ -1,0 +1,1 @@
+"""Records on disk, and everything made from them. Never imports torch."""
