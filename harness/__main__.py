@@ -1,0 +1,3 @@
+from cilbench.cli.main import main
+
+main()

@@ -1,0 +1,46 @@
+"""The entry point, and the exit statuses: 2 for a mistake in the request, 1 for a failure."""
+
+import sys
+from importlib.metadata import version as installed_version
+from typing import Annotated, NoReturn
+
+import typer
+
+from cilbench.cli import listing, reading, running
+from cilbench.messages import show_messages
+from cilbench.protocols.errors import Failure, Stopped, UsageError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+for command in (running.run, reading.table, running.memory, reading.sync):
+    app.command()(command)
+app.command("list")(listing.list_command)
+
+
+@app.callback(invoke_without_command=True)
+def about(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Compare class-incremental learning methods under equal conditions."""
+    if version or context.invoked_subcommand is None:
+        print(f"cilbench {installed_version('cilbench')}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    show_messages()
+    try:
+        status = app(arguments, prog_name="cilbench", standalone_mode=False)
+    except UsageError as error:
+        _leave(2, f"error: {' '.join(str(error).splitlines())}")
+    except typer.TyperException as error:
+        _leave(2, f"error: {error.format_message()}")
+    except Stopped as stop:
+        _leave(128 + stop.signal_number, "stopped; the same command continues from here")
+    except (Failure, OSError) as error:
+        _leave(1, f"error: {error}")
+    sys.exit(status)
+
+
+def _leave(status: int, message: str) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,152 @@
+"""Resolves an experiment into a plan for each method and protocol. All checks happen here, before any training."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from pydantic import ValidationError
+
+from cilbench.data.locate import open_source
+from cilbench.data.source import Source
+from cilbench.data.store import natural_side
+from cilbench.engine.preview import TaskPreview, preview
+from cilbench.experiments.experiment import Experiment
+from cilbench.methods import MethodConfig, Protocol
+from cilbench.methods.parts.backbones import backbone_dim
+from cilbench.methods.registry import MethodType, find_method
+from cilbench.protocols.datasets import CUSTOM, DATASETS, custom_dataset
+from cilbench.protocols.errors import UsageError, first_problem, unknown
+from cilbench.protocols.memory import COUNTS, MB, Count, ExemplarRule, Footprint, image_bytes
+from cilbench.protocols.schedule import Schedule, class_order
+
+
+class DoesNotFit(UsageError):
+    """A method needs more memory than it was given."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    experiment: Experiment
+    reference: str
+    kind: MethodType
+    config: MethodConfig
+    protocol: Protocol
+    source: Source | None
+    """None for data that has yet to be downloaded."""
+
+    @cached_property
+    def class_sizes(self) -> list[int]:
+        return self.source.class_sizes if self.source else DATASETS[self.protocol.dataset].nominal_class_sizes()
+
+    def order(self, seed: int) -> list[int]:
+        fixed = self.experiment.order_seed
+        return class_order(self.protocol.classes, seed if fixed is None else fixed)
+
+    @cached_property
+    def tasks(self) -> list[TaskPreview]:
+        """For the first seed. Other class orders differ only where the classes differ in size."""
+        sizes = [self.class_sizes[label] for label in self.order(self.experiment.seeds[0])]
+        return preview(self.kind, self.config, self.protocol, sizes, self.experiment.epochs_scale)
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.tasks[-1].footprint
+
+    @property
+    def is_saturated(self) -> bool:
+        """Whether the exemplar memory has room for all of the training data."""
+        return self.protocol.exemplars is not None and self.footprint.exemplars >= sum(self.class_sizes)
+
+    def within(self, budget_bytes: int, count: Count) -> "Plan":
+        """With as many exemplars as fit beside the method's largest model and statistics."""
+        fixed = max(task.footprint.counted(count) - task.footprint.exemplar_bytes for task in self.tasks)
+        each, classes = image_bytes(self.protocol.side), self.protocol.classes
+        least = (
+            fixed + {"exemplars": classes, "no images": 0, "all images": sum(self.class_sizes)}[self.kind.keeps] * each
+        )
+        if budget_bytes < least:
+            shortfall = (
+                "buys less than one exemplar per class" if self.protocol.exemplars and budget_bytes >= fixed else ""
+            )
+            raise DoesNotFit(
+                f"{self.kind.name} does not fit in {budget_bytes / MB:.4g} MB{shortfall and f', which {shortfall}'}: "
+                f"it needs {math.ceil(least / MB * 1000) / 1000:g} MB of {COUNTS[count]}"
+            )
+        if self.protocol.exemplars is None:
+            return self
+        rule = ExemplarRule(count=(budget_bytes - fixed) // each, per="total")
+        return replace(self, protocol=self.protocol.model_copy(update={"exemplars": rule}))
+
+
+def make_plans(experiment: Experiment) -> list[Plan]:
+    """Reads the list of any data that is at hand, but downloads and decodes nothing."""
+    schedules = list(dict.fromkeys(map(Schedule.parse, experiment.protocol)))
+    kinds = {reference: find_method(reference) for reference in experiment.methods}
+    overrides = _overrides(experiment, [kind.name for kind in kinds.values()])
+    sources = {
+        name: load_source(name, experiment) if experiment.data or name in (CUSTOM, "digits") else None
+        for name in dict.fromkeys(schedule.dataset for schedule in schedules)
+    }
+    plans = []
+    for schedule in schedules:
+        source = sources[schedule.dataset]
+        shared = _protocol(schedule, experiment, source)
+        for reference, kind in kinds.items():
+            protocol = shared if kind.keeps == "exemplars" else shared.model_copy(update={"exemplars": None})
+            config = default_config(kind, protocol).overridden(overrides[kind.name], kind.name)
+            plan = Plan(experiment, reference, kind, config, protocol, source)
+            if experiment.budget_mb:
+                plan = plan.within(int(experiment.budget_mb * MB), experiment.count)
+            elif protocol.exemplars and not protocol.exemplars.quota(protocol.classes):
+                raise UsageError(
+                    f"{protocol.exemplars} is less than one exemplar for each of {protocol.classes} classes"
+                )
+            plans.append(plan)
+    return plans
+
+
+def default_config(kind: MethodType, protocol: Protocol) -> MethodConfig:
+    try:
+        return kind.defaults(protocol)
+    except ValidationError as error:
+        raise UsageError(f"the defaults of {kind.name} are not valid: {first_problem(error)}") from None
+
+
+def load_source(dataset: str, experiment: Experiment) -> Source:
+    source = open_source(dataset, experiment.data)
+    return source.for_validation() if experiment.validation else source
+
+
+def _overrides(experiment: Experiment, names: list[str]) -> dict[str, dict[str, Any]]:
+    overrides: dict[str, dict[str, Any]] = {name: {} for name in names}
+    if len(overrides) < len(names):
+        raise UsageError(f"two of the methods are named '{max(names, key=names.count)}'")
+    for setting, value in experiment.set.items():
+        method, _, name = setting.partition(".")
+        if not name:
+            raise UsageError(f"the setting '{setting}' names no method; did you mean '{names[0]}.{setting}'?")
+        if method not in overrides:
+            raise UsageError(
+                f"the setting '{setting}' is for no method in this run: {unknown('method', method, names)}"
+            )
+        overrides[method][name] = value
+    return overrides
+
+
+def _protocol(schedule: Schedule, experiment: Experiment, source: Source | None) -> Protocol:
+    if source and schedule.dataset == CUSTOM:
+        dataset = custom_dataset(len(source.class_names), natural_side(source), len(source.train), len(source.test))
+    else:
+        dataset = DATASETS[schedule.dataset]
+    standard = Protocol.standard(schedule, dataset)
+    changes = {
+        "backbone": experiment.backbone,
+        "augment": experiment.augment,
+        "cache_side": standard.cache_side and experiment.cache_side,
+        "exemplars": (experiment.epc and ExemplarRule(count=experiment.epc, per="class"))
+        or (experiment.memory_total and ExemplarRule(count=experiment.memory_total, per="total")),
+    }
+    protocol = standard.model_copy(update={name: value for name, value in changes.items() if value})
+    backbone_dim(protocol.backbone, protocol.side)  # refuses an unknown one
+    return protocol

@@ -1,0 +1,51 @@
+"""The figures that a comparison table can show for a run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from cilbench.protocols.memory import MB
+from cilbench.reporting.records import Record
+from cilbench.reporting.table import Spread, number
+
+
+@dataclass(frozen=True)
+class Column:
+    header: str
+    value: Callable[[Record], float | None]
+    higher_is_better: bool | None = None
+    """None for a cost, which is shown as a plain mean and not ranked."""
+    unit: float = 1
+    digits: int = 2
+
+    def over(self, records: Sequence[Record]) -> Spread:
+        return Spread.of([self.value(record) for record in records])
+
+    def text(self, spread: Spread) -> str:
+        if self.higher_is_better is not None:
+            return spread.text(self.digits)
+        return number(spread.mean and spread.mean / self.unit, self.digits)
+
+
+def _megabytes(part: str) -> Callable[[Record], float]:
+    return lambda record: getattr(record.footprint, f"{part}_bytes") / MB
+
+
+COLUMNS = {
+    "params": Column("#P", attrgetter("footprint.params"), unit=1e6),
+    "last": Column("Last", attrgetter("summary.last"), True),
+    "avg": Column("Avg", attrgetter("summary.avg"), True),
+    "forgetting": Column("Forgetting", attrgetter("summary.forgetting"), False),
+    "bwt": Column("BWT", attrgetter("summary.backward_transfer"), True),
+    "old": Column("Old", lambda record: record.curve[-1].old, True),
+    "new": Column("New", lambda record: record.curve[-1].new, True),
+    "top5": Column("Top-5", lambda record: record.curve[-1].top5, True),
+    "head": Column("Head", lambda record: record.tasks[-1].head.top1, True),
+    "nme": Column("NME", lambda record: nme.top1 if (nme := record.tasks[-1].nme) else None, True),
+    "backbone_params": Column("#P backbones", attrgetter("footprint.backbone_params"), unit=1e6),
+    "exemplars": Column("Exemplars", attrgetter("footprint.exemplars"), digits=0),
+    "mb": Column("MB", _megabytes("total")),
+    "extra_mb": Column("Extra MB", _megabytes("extra")),
+    "time": Column("Seconds", attrgetter("seconds"), digits=0),
+}
+DEFAULT_COLUMNS = ("params", "last", "avg")

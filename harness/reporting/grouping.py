@@ -1,0 +1,142 @@
+"""Decides which runs may be averaged, which may be compared, and how to tell the rest apart."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from cilbench.protocols.datasets import CUSTOM, DATASETS, custom_dataset
+from cilbench.protocols.protocol import Protocol
+from cilbench.protocols.schedule import Schedule
+from cilbench.protocols.values import digest
+from cilbench.reporting.records import Record, Setup
+from cilbench.reporting.table import TIMES
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass
+class Series:
+    """Runs that differ in nothing but their seeds."""
+
+    records: list[Record]
+    fixed_order: int | None
+    notes: list[str] = field(default_factory=list)
+    """What sets it apart from the method's defaults and from the rest of its arena."""
+
+    @property
+    def setup(self) -> Setup:
+        return self.records[0].setup
+
+    @property
+    def label(self) -> str:
+        return self.setup.method.title + (f" ({', '.join(self.notes)})" if self.notes else "")
+
+
+@dataclass
+class Arena:
+    """Series that met the same data, schedule, backbone, augmentation and share of the epochs."""
+
+    schedule: Schedule
+    series: list[Series] = field(default_factory=list)
+    departures: list[str] = field(default_factory=list)
+    """How it differs from the standard protocol of its name."""
+    mark: str = ""
+
+    @property
+    def title(self) -> str:
+        schedule = self.schedule
+        dataset = DATASETS[schedule.dataset].title if schedule.dataset in DATASETS else self.series[0].setup.data.name
+        return f"{dataset} B{schedule.base} Inc{schedule.step}{self.mark}"
+
+    def description(self) -> str:
+        """One sentence for a caption."""
+        setup = self.series[0].setup
+        data = setup.data
+        copy = f"{data.name}, " if data.name and self.schedule.dataset != CUSTOM else ""
+        rules = {str(series.setup.protocol.exemplars) for series in self.series if series.setup.protocol.exemplars}
+        facts = [
+            f"{copy}{data.split} ({data.train_images:,} training images, {data.test_images:,} scored)",
+            f"{setup.protocol.backbone}, {setup.protocol.augment} augmentation",
+            *([f"exemplars {rules.pop()}"] if len(rules) == 1 else []),
+            *([f"not the standard protocol: {', '.join(self.departures)}"] if self.departures else []),
+        ]
+        return f"{self.title}: {'; '.join(facts)}."
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def arenas(records: Sequence[Record]) -> list[Arena]:
+    """In the order in which the records bring them up."""
+    all_series = [
+        series
+        for equal in grouped(records, lambda record: digest(record.setup.conditions())).values()
+        for series in _by_class_order(list({record.setup.key: record for record in equal}.values()))
+    ]
+    found = [_arena(series) for series in grouped(all_series, _shared_conditions).values()]
+    for namesakes in grouped(found, lambda arena: arena.title).values():
+        for number, arena in enumerate(namesakes, start=1):
+            if len(namesakes) > 1:
+                arena.mark = f" ({number})"
+            arena.mark += "*" * bool(arena.departures)
+    return found
+
+
+def _by_class_order(records: list[Record]) -> list[Series]:
+    """Seeds over one fixed order and seeds over their own orders measure different spreads."""
+    records.sort(key=lambda record: record.setup.seed)
+    by_order = grouped(records, lambda record: record.setup.class_order_seed)
+    fixed = {order: runs for order, runs in by_order.items() if any(run.setup.seed != order for run in runs)}
+    free = [record for record in records if record.setup.seed == record.setup.class_order_seed]
+    has_own_runs = any(record.setup.seed not in fixed for record in free)
+    return [Series(free, None)] * has_own_runs + [Series(runs, order) for order, runs in fixed.items()]
+
+
+def _shared_conditions(series: Series) -> str:
+    setup = series.setup
+    return digest(setup.protocol.model_dump(exclude={"exemplars"}), setup.data.fingerprint, setup.epochs_scale)
+
+
+def _arena(members: list[Series]) -> Arena:
+    setup = members[0].setup
+    protocol, data = setup.protocol, setup.data
+    dataset = DATASETS.get(protocol.dataset) or custom_dataset(
+        protocol.classes, protocol.side, data.train_images, data.test_images
+    )
+    standard = Protocol.standard(protocol, dataset)
+    departures = [
+        f"{name.replace('_', ' ')} {getattr(protocol, name)}"
+        for name in ("backbone", "augment", "cache_side")
+        if getattr(protocol, name) != getattr(standard, name)
+    ]
+    if setup.epochs_scale != 1:
+        departures.append(f"epochs {TIMES}{setup.epochs_scale:g}")
+    if data.validation:
+        departures.append("scored on validation images")
+    # Copies of ImageNet-100 differ by a few hundred images, since its classes do in size.
+    elif abs(data.train_images / dataset.train_images - 1) > 0.02 or data.test_images != dataset.test_images:
+        departures.append("other data")
+    rules = {series.setup.protocol.exemplars for series in members} - {None}
+    if len(rules) == 1 and rules != {standard.exemplars}:
+        departures.append(f"exemplars {next(iter(rules))}")
+
+    mixed_precision = len({series.setup.precision for series in members}) > 1
+    for series in members:
+        method, rule = series.setup.method, series.setup.protocol.exemplars
+        series.notes = [
+            *([str(rule)] if rule and len(rules) > 1 else []),
+            *(["tuned"] if method.tuned else [f"{name}={value}" for name, value in method.changed.items()]),
+            *([series.setup.precision] if mixed_precision else []),
+            *([f"order {series.fixed_order}"] if series.fixed_order is not None else []),
+        ]
+    for namesakes in grouped(members, lambda series: series.label).values():
+        for series in namesakes if len(namesakes) > 1 else ():
+            method = series.setup.method
+            series.notes.append(f"version {digest(method.name, method.code, method.settings)[:6]}")
+    return Arena(Schedule(dataset=protocol.dataset, base=protocol.base, step=protocol.step), members, departures)
