@@ -72,8 +72,7 @@ class Beef(Method[BeefConfig]):
         self.branches = Branches([first])
         self.dim = first.dim
         self.head = LinearHead(self.dim)
-        self.local_label: Tensor
-        self.register_buffer("local_label", torch.empty(0, dtype=torch.long), persistent=False)
+        self.local_label: Tensor = nn.Buffer(torch.empty(0, dtype=torch.long), persistent=False)
 
     def grow(self, task: Task) -> None:
         if not task.is_first:

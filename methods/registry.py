@@ -18,9 +18,13 @@ MethodT = TypeVar("MethodT", bound=MethodType)
 
 ENTRY_POINT_GROUP = "cilbench.methods"
 _BUILT_IN = {
-    "create": "create",
-    "beef": "beef",
+    name: {"pass": "pass_"}.get(name, name.replace("-", "_"))
+    for name in (
+        *("create", "beef", "dsgd", "pshd", "fecam", "pass"),
+        *("finetune", "replay", "lwf", "icarl", "wa", "der", "nme-cr", "joint"),
+    )
 }
+"""The module of each, which is imported when the method is asked for."""
 _registered: dict[str, MethodType] = {}
 
 
@@ -56,6 +60,12 @@ def find_method(reference: str) -> MethodType:
     if reference not in _registered:
         raise unknown("method", reference, method_names())
     return _registered[reference]
+
+
+def reference_to(method: MethodType) -> str:
+    """A name under which `find_method` finds a class that is already imported."""
+    name = _checked(method, repr(method)).name
+    return register(name)(method).name
 
 
 def _from_file(path: Path, class_name: str) -> MethodType:

@@ -16,10 +16,14 @@ def appended(old: Tensor, new: Tensor) -> nn.Parameter:
 
 
 class LinearHead(nn.Module):
-    """A linear layer that keeps its old entries when it grows. Fresh weights have variance 1 / fan-in, biases are 0."""
+    """A linear layer that keeps its old entries when it grows.
 
-    def __init__(self, dim: int, classes: int = 0) -> None:
+    Fresh weights have variance 1 / fan-in and biases are 0, unless `like_torch` asks for `nn.Linear`'s start.
+    """
+
+    def __init__(self, dim: int, classes: int = 0, like_torch: bool = False) -> None:
         super().__init__()
+        self.like_torch = like_torch
         self.weight = nn.Parameter(torch.empty(0, dim))
         self.bias = nn.Parameter(torch.empty(0))
         if classes:
@@ -27,10 +31,11 @@ class LinearHead(nn.Module):
 
     def add_classes(self, count: int, new_features: int = 0) -> None:
         classes, dim = self.weight.shape
-        weight = uniform(classes + count, dim + new_features, bound=math.sqrt(3 / (dim + new_features)))
+        bound = math.sqrt((1 if self.like_torch else 3) / (dim + new_features))
+        weight = uniform(classes + count, dim + new_features, bound=bound)
         weight[:classes, :dim] = self.weight.detach()
         self.weight = nn.Parameter(weight)
-        self.bias = appended(self.bias, torch.zeros(count))
+        self.bias = appended(self.bias, uniform(count, bound=bound) if self.like_torch else torch.zeros(count))
 
     @torch.no_grad()
     def align(self, old_classes: int) -> None:
@@ -40,3 +45,26 @@ class LinearHead(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)
+
+
+class CosineHead(nn.Module):
+    """The cosine between the feature and each class's row, times one learnt scale."""
+
+    def __init__(self, dim: int, classes: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(uniform(classes, dim, bound=dim**-0.5))
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * F.linear(F.normalize(features, dim=1), F.normalize(self.weight, dim=1))
+
+
+def by_class(features: Tensor, labels: Tensor) -> list[tuple[int, Tensor]]:
+    """For `Fit` stages: each label with its features."""
+    present, counts = labels.unique(return_counts=True)
+    return list(zip(present.tolist(), features[labels.argsort(stable=True)].split(counts.tolist()), strict=True))
+
+
+def with_rows(buffer: Tensor, count: int) -> Tensor:
+    """A per-class statistic, with room for more classes."""
+    return torch.cat([buffer, buffer.new_zeros(count, *buffer.shape[1:])])

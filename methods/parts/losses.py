@@ -30,3 +30,8 @@ def confusion_reduction(similarity: Tensor, scores: Tensor, labels: Tensor, beta
     positive = (labels[:, None] == labels) & ~itself
     per_anchor = -(log_probability * positive).sum(1) / positive.sum(1).clamp(min=1)
     return temperature / base_temperature * (confusion_weights(scores, beta) * per_anchor).mean() / scores.shape[1]
+
+
+def new_class_cross_entropy(scores: Tensor, labels: Tensor, old_classes: int) -> Tensor:
+    """With the softmax over the new classes alone, so that old ones are not pushed down for being absent."""
+    return F.cross_entropy(scores[:, old_classes:], labels - old_classes)

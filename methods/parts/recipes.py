@@ -4,3 +4,11 @@ from cilbench.methods.config import Recipe
 
 DIGITS_SOURCE = "none published; chosen on validation images of digits"
 DIGITS = Recipe(epochs=30, lr=0.02, batch_size=32)
+
+SURVEY_SOURCE = "the code of the CIL survey (Zhou et al., TPAMI 2024)"
+SURVEY_BASE = Recipe(epochs=200, lr=0.1, milestones=(60, 120, 170))
+
+
+def survey_recipe(epochs: int, *milestones: int) -> Recipe:
+    """The survey's recipe for tasks after the first."""
+    return Recipe(epochs=epochs, lr=0.1, milestones=milestones, weight_decay=2e-4)

@@ -1,0 +1,51 @@
+"""What the classic baselines share: a growing linear head, and plain cross-entropy in the first task."""
+
+from abc import abstractmethod
+from typing import TypeVar, cast
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cilbench.methods import Batch, LinearHead, Method, MethodConfig, Protocol, Recipe, Stage, Task, Train, teacher_of
+from cilbench.methods.parts.recipes import DIGITS, DIGITS_SOURCE, SURVEY_BASE, SURVEY_SOURCE
+
+
+class LinearConfig(MethodConfig):
+    base: Recipe = SURVEY_BASE
+    learn: Recipe
+
+
+LinearConfigT = TypeVar("LinearConfigT", bound=LinearConfig)
+
+
+class LinearMethod(Method[LinearConfigT]):
+    """A subclass gives the loss of the later tasks."""
+
+    distils = False
+    """Whether `self.teacher` holds the previous task's network."""
+
+    @classmethod
+    def defaults(cls, protocol: Protocol) -> LinearConfigT:
+        digits = {"source": DIGITS_SOURCE, "base": DIGITS, "learn": DIGITS}
+        values = digits if protocol.dataset == "digits" else {"source": SURVEY_SOURCE}
+        return cast(LinearConfigT, cls.config_type.model_validate(values))
+
+    def build(self) -> None:
+        super().build()
+        self.head = LinearHead(self.feature_dim)
+
+    def grow(self, task: Task) -> None:
+        if self.distils and not task.is_first:
+            self.teacher = teacher_of(nn.Sequential(self.backbone, self.head))
+        self.head.add_classes(task.new_classes)
+
+    def stages(self, task: Task) -> list[Stage]:
+        if task.is_first:
+            return [Train("base", self.base_loss, self.config.base)]
+        return [Train("learn", self.loss, self.config.learn)]
+
+    def base_loss(self, batch: Batch) -> dict[str, Tensor]:
+        return {"ce": F.cross_entropy(self(batch.images), batch.labels)}
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> dict[str, Tensor]: ...
