@@ -1,1 +1,18 @@
 """A benchmark harness for class-incremental learning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cilbench.protocols.errors import Failure, UsageError
+
+if TYPE_CHECKING:
+    from cilbench.api import results, run
+
+__all__ = ["Failure", "UsageError", "results", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    """The interface imports torch and pandas, so it is loaded on first use."""
+    if name in __all__:
+        return getattr(import_module("cilbench.api"), name)
+    raise AttributeError(f"module 'cilbench' has no attribute '{name}'")

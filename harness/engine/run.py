@@ -43,9 +43,7 @@ class Job(Frozen):
 
     @property
     def folder(self) -> Path:
-        setup = self.setup
-        name = "".join(letter if letter.isalnum() else "-" for letter in setup.method.name)[:60]
-        return self.out / "runs" / setup.protocol.name / f"{name}-seed{setup.seed}-{setup.key}"
+        return self.setup.folder(self.out)
 
     def finished_record(self) -> Record | None:
         record = read_record(self.folder)

@@ -70,7 +70,11 @@ class Mirror:
         sent = int(tags.get(_LINES, 0))
         lines = read_journal(folder, skip=sent)
         # Each point carries its own time, so a batch that is sent twice is stored once.
-        points = [(*pair, int(1000 * line["time"]), line["step"]) for line in lines for pair in line["metrics"].items()]
+        points = [
+            (name, value, int(1000 * line["time"]), line["step"])
+            for line in lines
+            for name, value in line["metrics"].items()
+        ]
         ended = int(1000 * (folder / RECORD_FILE).stat().st_mtime)
         points += [(name, value, ended, 0) for name, value in _final_metrics(record).items() if value is not None]
         params = {name: value for name, value in _params(record).items() if _safe(name) not in run.data.params}

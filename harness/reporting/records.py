@@ -77,6 +77,10 @@ class Setup(Frozen):
     def key(self) -> str:
         return digest(self.conditions(), self.seed, self.class_order_seed)[:12]
 
+    def folder(self, out: Path) -> Path:
+        name = "".join(letter if letter.isalnum() else "-" for letter in self.method.name)[:60]
+        return out / "runs" / self.protocol.name / f"{name}-seed{self.seed}-{self.key}"
+
     @property
     def label(self) -> str:
         return f"{self.method.name} on {self.protocol.name}, seed {self.seed}"
