@@ -130,15 +130,15 @@ class Beef(Method[BeefConfig]):
         """Upside-down images, moved by Langevin steps towards looking like known classes."""
 
         def log_unknown_mass(samples: Tensor) -> Tensor:
-            return self.local_logits(samples).softmax(1)[:, self.known_rows :].sum().log()
+            # In logs throughout: a confident network's mass underflows to 0, and its gradient to NaN.
+            return self.local_logits(samples).log_softmax(1)[:, self.known_rows :].logsumexp((0, 1))
 
         samples = images.flip(2, 3)
-        with evaluating(self.branches[-1]):
+        with evaluating(self.branches[-1]), torch.no_grad():
             for _ in range(self.config.langevin_steps):
-                samples = samples.detach().requires_grad_()
-                (slope,) = torch.autograd.grad(log_unknown_mass(samples), samples)
+                slope = torch.func.grad(log_unknown_mass)(samples)
                 noise = self.config.langevin_noise * torch.randn_like(slope)
-                samples = samples.detach() - self.config.langevin_rate * slope + noise
+                samples = samples - self.config.langevin_rate * slope + noise
         return samples
 
     def fused_rows(self) -> tuple[Tensor, Tensor]:

@@ -68,6 +68,15 @@ def reference_to(method: MethodType) -> str:
     return register(name)(method).name
 
 
+def is_findable_elsewhere(reference: str) -> bool:
+    """False for a class that only this process knows, such as one from a notebook."""
+    return (
+        ".py:" in reference
+        or reference.lower() in _BUILT_IN
+        or reference in entry_points(group=ENTRY_POINT_GROUP).names
+    )
+
+
 def _from_file(path: Path, class_name: str) -> MethodType:
     if not path.is_file():
         raise UsageError(f"no such method file: {path}")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from cilbench.data.arrays import find_cifar, read_cifar, read_digits, read_npz
+from cilbench.data.csv_list import read_csv
 from cilbench.data.download import download
 from cilbench.data.folders import find_cub, read_cub, read_folders
 from cilbench.data.source import Source
@@ -35,7 +36,11 @@ def _read(dataset: str, path: Path) -> Source:
     if path.is_file():
         if path.suffix.lower() == ".npz":
             return read_npz(path)
-        raise UsageError(f"--data takes a folder or an .npz file, not {path.name}; unpack an archive first")
+        if path.suffix.lower() in (".csv", ".tsv"):
+            return read_csv(path)
+        raise UsageError(
+            f"--data takes a folder, an .npz file or a .csv file, not {path.name}; unpack an archive first"
+        )
     if dataset in ("cifar10", "cifar100") and (tree := find_cifar(path, dataset)):
         return read_cifar(tree, dataset)
     if tree := find_cub(path):

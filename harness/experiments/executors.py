@@ -1,22 +1,40 @@
-"""Where jobs run."""
+"""Where jobs run: in this process, in processes of their own, or on a cluster."""
 
 import logging
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 
 from filelock import Timeout
 
 from cilbench.engine.run import Job, execute
+from cilbench.experiments.clusters import on_ray, on_slurm
 from cilbench.experiments.experiment import Experiment
 from cilbench.experiments.planning import Plan
+from cilbench.experiments.processes import in_processes
+from cilbench.methods.registry import is_findable_elsewhere
+from cilbench.protocols.errors import UsageError
 from cilbench.reporting.records import Record
 
 log = logging.getLogger(__name__)
 
 Executor = Callable[[Sequence[Job], Experiment], list[Record]]
 
+_CLUSTERS = {"ray": (on_ray, "ray"), "slurm": (on_slurm, "submitit")}
+
 
 def executor_for(plans: Sequence[Plan]) -> Executor:
-    return in_this_process
+    experiment = plans[0].experiment
+    if experiment.executor == "local" and experiment.jobs in (None, 1):
+        return in_this_process
+    for plan in plans:
+        if not is_findable_elsewhere(plan.reference):
+            raise UsageError(f"other processes cannot import '{plan.reference}': pass it as path/to/file.py:Class")
+    if experiment.executor == "local":
+        return in_processes
+    executor, package = _CLUSTERS[experiment.executor]
+    if not find_spec(package):
+        raise UsageError(f"--executor {experiment.executor} needs an extra: pip install {package}")
+    return executor
 
 
 def in_this_process(jobs: Sequence[Job], experiment: Experiment) -> list[Record]:

@@ -29,10 +29,6 @@ def make_jobs(plans: Sequence[Plan]) -> list[list[Job]]:
     experiment = plans[0].experiment
     device, precision = _hardware(experiment)
     work = [sum(s.images * s.recipe.epochs for task in plan.tasks for s in task.stages if s.recipe) for plan in plans]
-    try:
-        experiment.folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot use {experiment.out} as the output folder: {error.strerror}") from None
     stores: dict[str, tuple[Source, Path]] = {}
     jobs = []
     for plan, images in zip(plans, work, strict=True):
@@ -43,6 +39,10 @@ def make_jobs(plans: Sequence[Plan]) -> list[list[Job]]:
         if plan.is_saturated:
             log.warning("%s is saturated: its exemplar memory holds all of the training images", plan.kind.name)
         jobs.append(list(_jobs(plan, *stores[dataset], device, precision, images)))
+    try:
+        experiment.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot use {experiment.out} as the output folder: {error.strerror}") from None
     return jobs
 
 

@@ -21,6 +21,11 @@ class Column:
     def over(self, records: Sequence[Record]) -> Spread:
         return Spread.of([self.value(record) for record in records])
 
+    def fields(self, name: str, records: Sequence[Record]) -> dict[str, float | None]:
+        """For CSV and JSON."""
+        mean, std = self.over(records)
+        return {name: mean} if self.higher_is_better is None else {name: mean, f"{name}_std": std}
+
     def text(self, spread: Spread) -> str:
         if self.higher_is_better is not None:
             return spread.text(self.digits)

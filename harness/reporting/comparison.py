@@ -110,8 +110,7 @@ def _measured_row(
     setup = series.setup
     row: dict[str, Any] = {"method": setup.method.name, "protocol": setup.protocol.name, "n": len(series.records)}
     for name in dict.fromkeys([*DEFAULT_COLUMNS, *columns]):
-        spread = COLUMNS[name].over(series.records)
-        row |= {name: spread.mean} if COLUMNS[name].higher_is_better is None else spread.fields(name)
+        row |= COLUMNS[name].fields(name, series.records)
     row["params"] = round(row["params"])
     reference = _reference(arena, series, versus) if versus else None
     for name in compared:

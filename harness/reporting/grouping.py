@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 
-@dataclass
+@dataclass(eq=False)
 class Series:
     """Runs that differ in nothing but their seeds."""
 
@@ -31,7 +31,15 @@ class Series:
 
     @property
     def label(self) -> str:
-        return self.setup.method.title + (f" ({', '.join(self.notes)})" if self.notes else "")
+        return self._labelled(self.notes)
+
+    @property
+    def label_without_memory(self) -> str:
+        """For tables and figures that give the exemplars a column or an axis."""
+        return self._labelled([note for note in self.notes if note != str(self.setup.protocol.exemplars)])
+
+    def _labelled(self, notes: list[str]) -> str:
+        return self.setup.method.title + (f" ({', '.join(notes)})" if notes else "")
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Copies runs and studies from disk into MLflow. Doing it again adds only what is missing."""
 
-import json
 import logging
 import os
 import re
@@ -11,11 +10,10 @@ from typing import Any
 from filelock import FileLock
 
 from cilbench.protocols.memory import MB
-from cilbench.protocols.values import digest, flatten
+from cilbench.protocols.values import flatten
 from cilbench.reporting.journal import JOURNAL_FILE, read_journal
 from cilbench.reporting.records import RECORD_FILE, Record, read_record
-
-STUDY_FILE = "study.json"
+from cilbench.reporting.study_files import STUDY_FILE, Study, read_study
 
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -55,7 +53,7 @@ class Mirror:
         with FileLock(self.out / "mlflow.lock"):  # one writer, however many commands share the folder
             self.client = self.client or self.mlflow.MlflowClient(self.uri)
             if (folder / STUDY_FILE).is_file():
-                self._upload_study(folder)
+                self._upload_study(folder, read_study(folder))
             elif record := read_record(folder):
                 self._upload_run(folder, record)
         self._mirrored[folder] = stamp
@@ -94,9 +92,10 @@ class Mirror:
         self.client.set_tag(run_id, "mlflow.note.content", record.error or "")
         self.client.set_tag(run_id, _STATE, state)
 
-    def _upload_study(self, folder: Path) -> None:
-        study = json.loads((folder / STUDY_FILE).read_bytes())
-        run = self._run(study["protocol"], study["name"], digest(study)[:12], None)
+    def _upload_study(self, folder: Path, study: Study | None) -> None:
+        if study is None:
+            return
+        run = self._run(study.protocol, f"{study.kind} study", study.key, None)
         if run.info.status != "FINISHED":
             self.client.log_artifacts(run.info.run_id, str(folder))
             self.client.set_terminated(run.info.run_id)

@@ -50,9 +50,6 @@ class Spread(NamedTuple):
     def text(self, digits: int = 2) -> str:
         return number(self.mean, digits) + ("" if self.std is None else f" ± {self.std:.{digits}f}")
 
-    def fields(self, name: str) -> dict[str, float | None]:
-        return {name: self.mean, f"{name}_std": self.std}
-
 
 def number(value: float | None, digits: int = 2, signed: bool = False) -> str:
     return MISSING if value is None else f"{value:{'+' if signed else ''}z.{digits}f}"

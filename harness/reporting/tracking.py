@@ -12,8 +12,9 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from cilbench.protocols.errors import Failure, UsageError
-from cilbench.reporting.mirror import STUDY_FILE, Mirror
+from cilbench.reporting.mirror import Mirror
 from cilbench.reporting.records import run_folders
+from cilbench.reporting.study_files import study_folders
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def how_to_view(given: str | None, out: Path) -> str | None:
 def sync(given: str | None, out: Path) -> int:
     """Upload whatever is missing, and return how many runs and studies MLflow now holds from `out`."""
     uri = tracking_uri(given, out)
-    folders = [*run_folders(out), *(path.parent for path in sorted(out.glob(f"studies/*/{STUDY_FILE}")))]
+    folders = [*run_folders(out), *study_folders(out)]
     if uri is None or not folders:
         raise UsageError(f"no runs in {out}" if uri else "sync needs a tracking URI, not none")
     mirror = Mirror(uri, out.absolute())

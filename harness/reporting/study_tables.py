@@ -1,0 +1,126 @@
+"""The tables of the studies, from finished records."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from cilbench.protocols.memory import COUNTS, MB, MB_NOTE, Count
+from cilbench.reporting.columns import COLUMNS
+from cilbench.reporting.grouping import Series, arenas, grouped
+from cilbench.reporting.records import Record
+from cilbench.reporting.table import Table, cells, number
+
+
+@dataclass(frozen=True)
+class AtBudget:
+    """One method at one budget: its runs, or why there are none."""
+
+    method: str
+    title: str
+    budget_bytes: int
+    records: Sequence[Record] = ()
+    note: str = ""
+
+
+def epc_table(records: Sequence[Record]) -> Table:
+    (arena,) = arenas(records)
+    references = [series for series in arena.series if series.setup.protocol.exemplars is None]
+    with_exemplars = [series for series in arena.series if series not in references]
+    rows, data = [], []
+    for series in with_exemplars + references:
+        rule = series.setup.protocol.exemplars
+        row, texts = _figures(series.records, ("last", "avg", "extra_mb", "mb"))
+        row = {"method": series.setup.method.name, "epc": rule and rule.count} | row
+        for reference in references if with_exemplars else ():
+            against = _against(series, reference) if rule else dict.fromkeys(_against(reference, reference))
+            row |= {f"{name}_vs_{reference.setup.method.name}": value for name, value in against.items()}
+            texts += [number(value, signed=name.startswith("gain")) for name, value in against.items()]
+        rows.append(cells(series.label_without_memory, row["epc"], *texts))
+        data.append(row)
+    compared = references if with_exemplars else []
+    explanation = (
+        " Against each method without exemplars: the gain in accuracy, and the storage saved in %, first of the "
+        "extra alone and then of the total with the model; a negative saving is more storage."
+    )
+    return Table(
+        headers=["Method", "EPC", "Last", "Avg", "Extra MB", "Total MB"]
+        + ["Δ Last", "Δ Avg", "Extra saved", "Total saved"] * len(compared),
+        groups=[(f"Against {reference.label}", 4) for reference in compared],
+        rows=rows,
+        rule_before=len(with_exemplars),
+        caption=(
+            f"Accuracy in % against exemplars per class (EPC). {_seeds(records)} Extra is exemplars plus statistics; "
+            f"{MB_NOTE}{explanation * bool(compared)} {arena.description()}"
+        ),
+        data=data,
+    )
+
+
+def budget_table(results: Sequence[AtBudget], count: Count) -> Table:
+    rows, data = [], []
+    for own in grouped(results, lambda result: result.method).values():
+        areas = _areas(own)
+        for result in own:
+            row, texts = _figures(result.records, ("exemplars", "last", "avg"))
+            used = result.records[0].footprint.counted(count) / MB if result.records else None
+            sizes = {"budget_mb": result.budget_bytes / MB, "used_mb": used}
+            data.append({"method": result.method, "count": count} | sizes | row | areas | {"note": result.note})
+            shown = [number(value, 3) if result is own[0] else "" for value in areas.values()]
+            flag = "does not fit" if not result.records else result.note
+            rows.append(cells(result.title, flag, *map(number, sizes.values()), *texts, *shown))
+    records = [record for result in results for record in result.records]
+    unfit = "".join(f" {result.note}." for result in results if result.note and not result.records)
+    return Table(
+        headers=["Method", "Note", "Budget MB", "Used MB", "Exemplars", "Last", "Avg", "AUC-A", "AUC-L"],
+        text_columns=2,
+        rows=rows,
+        caption=(
+            f"Accuracy in % at equal memory, counting {COUNTS[count]} ('{count}'); {MB_NOTE} AUC-A and AUC-L: the area "
+            "under Avg and Last, as fractions, over the budgets, for methods that fit in all of them."
+            + "".join(f" {_seeds(records)} {arena.description()}" for arena in arenas(records))
+            + unfit
+        ),
+        data=data,
+    )
+
+
+def area_under(budgets_mb: Sequence[float], accuracies: Sequence[float]) -> float:
+    """The survey's AUC: trapezoids, with accuracies in percent taken as fractions. Its unit is MB."""
+    points = sorted(zip(budgets_mb, accuracies, strict=True))
+    return sum((right - left) * (low + high) / 200 for (left, low), (right, high) in pairwise(points))
+
+
+def _areas(own: Sequence[AtBudget]) -> dict[str, float | None]:
+    if len(own) < 2 or not all(result.records for result in own):
+        return {"auc_a": None, "auc_l": None}
+    budgets = [result.budget_bytes / MB for result in own]
+    return {
+        area: area_under(budgets, [_mean(result.records, column) for result in own])
+        for area, column in (("auc_a", "avg"), ("auc_l", "last"))
+    }
+
+
+def _figures(records: Sequence[Record], names: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    row: dict[str, Any] = {"n": len(records)}
+    for name in names:
+        row |= COLUMNS[name].fields(name, records)
+    return row, [COLUMNS[name].text(COLUMNS[name].over(records)) for name in names]
+
+
+def _mean(records: Sequence[Record], column: str) -> float:
+    return COLUMNS[column].over(records).mean or 0.0
+
+
+def _against(series: Series, reference: Series) -> dict[str, float | None]:
+    def saving(column: str) -> float | None:
+        theirs = _mean(reference.records, column)
+        return 100 * (1 - _mean(series.records, column) / theirs) if theirs else None
+
+    gains = {f"gain_{name}": _mean(series.records, name) - _mean(reference.records, name) for name in ("last", "avg")}
+    return {**gains, "saving_extra": saving("extra_mb"), "saving_total": saving("mb")}
+
+
+def _seeds(records: Sequence[Record]) -> str:
+    count = len({record.setup.seed for record in records})
+    return f"Mean ± standard deviation over {count} seeds." if count > 1 else "One seed."

@@ -1,0 +1,58 @@
+import json
+import os
+import signal
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+from support import write_npz
+
+from cilbench.cli.main import main
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    os.environ["CILBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["MLFLOW_TRACKING_URI"] = "none"
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. The first argument is split at spaces; the others are taken whole."""
+
+    def invoke(command, *arguments):
+        capsys.readouterr()
+        handler = signal.getsignal(signal.SIGTERM)
+        with pytest.raises(SystemExit) as leaving:
+            main([*command.split(), *map(str, arguments)])
+        signal.signal(signal.SIGTERM, handler)
+        return Result(leaving.value.code or 0, *capsys.readouterr())
+
+    return invoke
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Six classes of eight 8 px images."""
+    return write_npz(tmp_path_factory.mktemp("data") / "tiny.npz", [8] * 6)

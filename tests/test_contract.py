@@ -1,0 +1,140 @@
+"""What every registered method must do."""
+
+import copy
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import CPU, METHODS, arrays, grown, protocol_of, same_weights, weights, write_npz
+from torch import nn
+
+import cilbench
+from cilbench.engine import learner as learner_module
+from cilbench.engine.learner import Learner
+from cilbench.engine.training import Trainer
+from cilbench.experiments.experiment import Experiment
+from cilbench.experiments.planning import make_plans
+from cilbench.methods import Train
+from cilbench.methods.registry import find_method
+from cilbench.reporting.records import read_record
+
+pytestmark = pytest.mark.parametrize("method", METHODS)
+
+QUICK = {"backbone": "resnet8", "epochs_scale": 0.01, "device": "cpu"}
+
+
+def run(method, data, protocol="custom_b3_inc2", **options):
+    return cilbench.run(method, protocol, data=data, **QUICK | options).folder[0]
+
+
+def at_batch_size(method, size):
+    names = find_method(method).defaults(protocol_of("custom_b3_inc2")).settings()
+    return {f"{method}.{name}": size for name in names if name.endswith("batch_size")}
+
+
+@pytest.mark.parametrize(
+    ("protocol", "sizes", "side", "options"),
+    [
+        pytest.param("custom_b3_inc2", [5] * 6, 8, {"epc": 2}, id="tasks of 3, 2 and 1"),
+        pytest.param("custom_b0_inc1", [1, 4, 3], 8, {"order_seed": 0}, id="one class per task"),
+        pytest.param("custom_b3_inc2", [9, 1, 9, 2, 1, 9], 8, {"memory_total": 18}, id="small classes"),
+        pytest.param(
+            "custom_b3_inc2",
+            [3] * 6,
+            8,
+            {"batch": 4, "backbone": "resnet10", "epochs_scale": 0.001},
+            id="last batch of one",
+        ),
+        pytest.param("custom_b2_inc1", [3] * 3, 32, {"augment": "strong"}, id="32 px"),
+        pytest.param("custom_b2_inc1", [3] * 3, 64, {"augment": "strong"}, id="64 px"),
+    ],
+)
+def test_runs_and_holds_what_was_predicted(method, protocol, sizes, side, options):
+    options = QUICK | {"data": write_npz(Path("data.npz"), sizes, side)} | options
+    if "batch" in options:
+        options["set"] = at_batch_size(method, options.pop("batch"))
+    (plan,) = make_plans(Experiment.of(methods=method, protocol=protocol, **options))
+    folder = run(method, protocol=protocol, **options)
+    record = read_record(folder)
+    assert [task.footprint for task in record.tasks] == [task.footprint for task in plan.tasks]
+    assert [[(stage.name, stage.images) for stage in task.stages] for task in record.tasks] == [
+        [(stage.name, stage.images) for stage in task.stages] for task in plan.tasks
+    ]
+    with np.load(folder / "predictions.npz") as stored:
+        predicted = stored[f"{record.setup.method.headline}_{len(record.tasks) - 1}"]
+        assert record.summary.last == pytest.approx(100 * (predicted == stored["labels"]).mean())
+
+
+def test_the_seed_alone_decides(method, tiny):
+    first = weights(run(method, tiny, seeds=1, order_seed=0, out="a"))
+    torch.manual_seed(123)
+    assert same_weights(first, weights(run(method, tiny, seeds=1, order_seed=0, out="b")))
+    assert not same_weights(first, weights(run(method, tiny, seeds=2, order_seed=0, out="a")))
+
+
+def test_old_images_outside_the_memory_are_never_read(method, tiny, monkeypatch):
+    clean = weights(run(method, tiny, epc=2, out="clean"))
+    evaluate, spoiled = Learner.evaluate, []
+
+    def evaluate_then_spoil(self, task, herding_seconds):
+        evaluate(self, task, herding_seconds)
+        self.train.images = images = dataclasses.replace(self.train.images, pixels=self.train.images.pixels.copy())
+        kept = np.concatenate(self.exemplars.rows) if self.protocol.exemplars else []
+        rows = np.setdiff1d(self.train.rows_of(0, task.classes), kept)
+        images.stacked()[rows] = np.random.default_rng(0).integers(256, size=images.stacked()[rows].shape)
+        spoiled.append(len(rows))
+
+    monkeypatch.setattr(Learner, "evaluate", evaluate_then_spoil)
+    # Joint training reads them by design, which shows that this check can fail.
+    assert same_weights(clean, weights(run(method, tiny, epc=2, out="spoiled"))) == (method != "joint")
+    assert spoiled[0] >= 18
+
+
+def test_test_labels_change_no_weight(method, tiny):
+    data = arrays([8] * 6)
+    np.savez("shuffled.npz", **data | {"y_test": np.random.default_rng(0).permutation(data["y_test"])})
+    assert same_weights(weights(run(method, tiny, out="a")), weights(run(method, "shuffled.npz", out="b")))
+
+
+MOVES = {
+    # stage: what it trains, and whose BatchNorm statistics move, in the third task
+    ("create", "balance"): ({"head"}, {"backbone"}),
+    ("beef", "expand"): ({"branches.2", "local_head"}, {"branches.2"}),
+    ("beef", "fuse"): ({"fusion"}, {"branches.1", "branches.2"}),
+    ("pass", "learn"): ({"backbone", "head", "rotation_head"}, {"backbone"}),
+    **{(name, "learn"): ({"branches.2", "head", "aux_head"}, {"branches.2"}) for name in ("der", "dsgd", "pshd")},
+}
+
+
+def test_stages_move_what_the_paper_says_and_nothing_else(method, tiny, monkeypatch):
+    seen = {}
+
+    def part(name):
+        return ".".join(name.split(".")[: 2 if name.startswith("branches") else 1])
+
+    class Watched(Trainer):
+        def __init__(self, network, stage, *rest):
+            super().__init__(network, stage, *rest)
+            self.network, self.name = network, stage.name
+
+        def steps(self):
+            before = copy.deepcopy(self.network.state_dict())
+            yield from super().steps()
+            moved = {name for name, value in self.network.state_dict().items() if not torch.equal(value, before[name])}
+            parameters = moved & dict(self.network.named_parameters()).keys()
+            if self.network.task.index == 2:
+                seen[self.name] = set(map(part, parameters)), set(map(part, moved - parameters))
+
+    monkeypatch.setattr(learner_module, "Trainer", Watched)
+    run(method, tiny)
+    planned = grown(method, protocol_of("custom_b3_inc2", backbone="resnet8"), 3, device=CPU)
+    names = [stage.name for stage in planned.stages(planned.task) if isinstance(stage, Train)]
+    assert seen == {name: MOVES.get((method, name), ({"backbone", "head"}, {"backbone"})) for name in names}
+
+
+def test_all_learnt_state_is_registered(method):
+    network = grown(method, protocol_of("custom_b3_inc2", backbone="resnet8"), 3)
+    assert isinstance(network, nn.Module)
+    assert not [name for part in network.modules() for name, value in vars(part).items() if torch.is_tensor(value)]

@@ -1,0 +1,30 @@
+"""Default settings learn. They were chosen on validation images; these runs only check them."""
+
+import pytest
+from support import METHODS
+
+import cilbench
+
+
+def test_the_main_job_on_digits():
+    assert (cilbench.run("create,beef", "digits_b0_inc2", device="cpu")["last"] > 88).all()
+
+
+@pytest.fixture(scope="module")
+def last(tmp_path_factory):
+    out = tmp_path_factory.mktemp("digits")
+    return lambda method, **options: cilbench.run(method, "digits_b4_inc2", out=out, device="cpu", **options)["last"][0]
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("finetune", "lwf", "pass")])
+def test_methods_with_a_memory_keep_old_classes(method, last):
+    assert last(method) > 85
+
+
+@pytest.mark.parametrize("method", ["pass", "lwf"])
+def test_methods_without_one_beat_fine_tuning(method, last):
+    assert last(method) >= last("finetune") + 20
+
+
+def test_bf16_learns_as_well_as_float32(last):
+    assert last("create", precision="bf16") > last("create") - 3
