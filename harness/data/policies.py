@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import torchvision.transforms.v2.functional as TF
 from torch import Tensor
 from torchvision.transforms import AutoAugment, AutoAugmentPolicy
@@ -60,13 +61,14 @@ class Policy:
 def transform(images: Tensor, operation: Operation, fill: int) -> Tensor:
     if operation.name in _COLOUR:
         return _COLOUR[operation.name](images, operation.amount)
-    origin, outside = _pixel_origins(operation, images.shape[-1], images.device)
-    return images.flatten(2).index_select(2, origin).masked_fill_(outside, fill).view_as(images)
+    origin = _pixel_origins(operation, images.shape[-1], images.device)
+    pixels = F.pad(images.flatten(2), (1, 0), value=fill)
+    return pixels.gather(2, origin.expand(*pixels.shape[:2], -1)).view_as(images)
 
 
 @cache
-def _pixel_origins(operation: Operation, side: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Nearest-neighbour warps only move pixels, so warping their numbers once serves every image."""
+def _pixel_origins(operation: Operation, side: int, device: torch.device) -> Tensor:
+    """Nearest-neighbour warps only move pixels, so warping their numbers once serves every image. 0 is outside."""
     numbers = torch.arange(1.0, side * side + 1).view(1, side, side)
     name, amount = operation
     if name == "Rotate":
@@ -78,8 +80,7 @@ def _pixel_origins(operation: Operation, side: int, device: torch.device) -> tup
             moved = TF.affine(numbers, 0.0, [0, 0], 1.0, shear, center=[0, 0])
         else:
             moved = TF.affine(numbers, 0.0, [int(share * side) for share in along], 1.0, [0.0, 0.0])
-    origin = moved.flatten().long().to(device) - 1
-    return origin.clamp(min=0), origin < 0
+    return moved.flatten().long().to(device)
 
 
 def _policy(sub_policies: list[list[list[tuple[Operation, float]]]], fill: int) -> Policy:

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from cilbench.methods.parts.heads import appended, uniform
 
+_VALUES_IN_CACHE = 2**20
+
 
 class AutoEncoders(nn.Module):
     def __init__(self, dim: int, latent: int) -> None:
@@ -24,8 +26,13 @@ class AutoEncoders(nn.Module):
 
     def score(self, features: Tensor, latents: Tensor) -> Tensor:
         """Minus a tenth of each class's L1 reconstruction error."""
-        rebuilt = torch.bmm(latents.transpose(0, 1), self.decoders.mT).tanh()
-        return (-0.1 * (rebuilt - features).abs().sum(2).T).clamp(min=-500)
+        # The reconstructions are by far the largest tensor: a CPU takes them in blocks that stay in its cache.
+        together = max(1, _VALUES_IN_CACHE // features.numel()) if features.is_cpu else len(self.decoders)
+        blocks = zip((2 * latents).transpose(0, 1).split(together), self.decoders.split(together), strict=True)
+        # |tanh(x) - f| = 2 |sigmoid(2x) - (f + 1) / 2|, and sigmoid is the faster kernel.
+        offset = -(features + 1) / 2
+        errors = [torch.bmm(own, decoders.mT).sigmoid_().add(offset).abs().sum(2) for own, decoders in blocks]
+        return (-0.2 * torch.cat(errors).T).clamp(min=-500)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.score(features, self.encode(features))
