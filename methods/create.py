@@ -123,8 +123,8 @@ _PUBLISHED = (
 def _defaults(protocol: Protocol) -> CreateConfig:
     # L_CR grows as 1 / classes while the range of the scores shrinks with the width, so the published lambda = 1,
     # set for 512 features and at least 10 classes, swamps the cross-entropy below either.
-    narrowness = min(1, backbone_dim(protocol.backbone, protocol.side) / 512)
-    lambda_ = narrowness * min(1, protocol.first_classes / 10)
+    is_narrow = backbone_dim(protocol.backbone, protocol.side) < 512
+    lambda_ = 0.025 if is_narrow else min(1, protocol.first_classes / 10)
     if protocol.dataset == "digits":
         balance = DIGITS.but(epochs=10, lr=0.005)
         return CreateConfig(source=DIGITS_SOURCE, base=DIGITS, learn=DIGITS, balance=balance, lambda_=lambda_)

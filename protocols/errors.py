@@ -29,8 +29,9 @@ class Stopped(BaseException):
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among `known`, with the likeliest spelling."""
     options = sorted(known)
-    close = get_close_matches(name.lower(), options, n=1)
-    hint = f"did you mean '{close[0]}'?" if close else f"choose from: {', '.join(options)}"
+    spellings = {option.lower(): option for option in options}
+    close = get_close_matches(name.lower(), spellings, n=1)
+    hint = f"did you mean '{spellings[close[0]]}'?" if close else f"choose from: {', '.join(options)}"
     return UsageError(f"unknown {kind} '{name}'; {hint}")
 
 

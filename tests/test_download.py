@@ -68,17 +68,12 @@ def test_cifar_is_downloaded_once(classes, serve, cli):
     assert requests == ["/data.tar.gz"]
 
 
-def test_both_cub_splits_share_one_download(serve):
+def test_both_cub_splits_share_one_download(serve, monkeypatch):
     write_cub("packed/CUB_200_2011", 200, 2)
     requests = serve("cub")
-    DATASETS["cub-official"], kept = dataclasses.replace(DATASETS["cub"], name="cub-official"), DATASETS["cub-official"]
-    try:
-        assert [open_source(name, None).split for name in ("cub", "cub-official")] == [
-            "fixed stratified 80/20 split",
-            "official split",
-        ]
-    finally:
-        DATASETS["cub-official"] = kept
+    monkeypatch.setitem(DATASETS, "cub-official", DATASETS["cub"])
+    splits = [open_source(name, None).split for name in ("cub", "cub-official")]
+    assert splits == ["fixed stratified 80/20 split", "official split"]
     assert len(requests) == 1
 
 

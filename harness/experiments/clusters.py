@@ -8,7 +8,7 @@ from typing import Any
 from cilbench.engine.run import Job, record_failure
 from cilbench.experiments.experiment import Experiment
 from cilbench.experiments.worker import work
-from cilbench.protocols.errors import Failure, Stopped
+from cilbench.protocols.errors import Failure, Stopped, UsageError
 from cilbench.reporting.records import Record
 
 log = logging.getLogger(__name__)
@@ -19,12 +19,14 @@ _CORES_PER_GPU = 4
 
 
 def on_ray(jobs: Sequence[Job], experiment: Experiment) -> list[Record]:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
     is_ours = not ray.is_initialized()
     if is_ours:
-        ray.init(logging_level=logging.WARNING)  # RAY_ADDRESS, else the cluster started here, else a new local one
+        try:
+            ray.init(address="auto", logging_level=logging.WARNING)  # RAY_ADDRESS, else the one started on this machine
+        except ConnectionError:
+            raise UsageError("found no Ray cluster: set RAY_ADDRESS, or start one with `ray start --head`") from None
     try:
         gpus = int(jobs[0].device == "cuda")
         if gpus and not ray.cluster_resources().get("GPU"):

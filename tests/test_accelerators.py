@@ -1,0 +1,98 @@
+"""What a CPU can prove about running on a GPU, and the checks that need one."""
+
+import copy
+
+import pytest
+import torch
+from support import CPU, METHODS, grown, protocol_of
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import cilbench
+from cilbench.engine.device import place
+from cilbench.engine.training import set_modes
+from cilbench.methods import Batch, Train
+
+PROTOCOL = protocol_of("custom_b0_inc2", side=16, backbone="resnet8")
+
+pytestmark = pytest.mark.parametrize("name", METHODS)
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def training_stages(name, device=CPU):
+    for tasks in (1, 3):
+        method = grown(name, PROTOCOL, tasks, device=device)
+        for index, stage in enumerate(method.stages(method.task)):
+            if isinstance(stage, Train):
+                set_modes(method, stage)
+                yield method, index, stage
+
+
+def batch_for(method, device=CPU):
+    lowest = 0 if method.keeps != "no images" else method.task.old_classes
+    return Batch(
+        torch.randn(32, 3, 16, 16, device=device), torch.randint(lowest, method.task.classes, (32,), device=device)
+    )
+
+
+def test_a_step_compiles_into_one_graph(name):
+    for method, _, stage in training_stages(name):
+        torch.compiler.reset()
+        batch = batch_for(method)
+        compiled = torch.compile(stage.loss, fullgraph=True, backend="aot_eager")
+        losses = []
+        for loss in (stage.loss, compiled):
+            state = copy.deepcopy(method.state_dict())
+            torch.manual_seed(0)
+            losses.append(sum(loss(batch).values()))
+            losses[-1].backward()
+            method.load_state_dict(state)
+        torch.testing.assert_close(*losses, atol=1e-3, rtol=1e-3)
+
+
+def test_forward_and_backward_read_no_values(name):
+    for method, _, stage in training_stages(name, torch.device("meta")):
+        sum(stage.loss(batch_for(method, "meta")).values()).backward()
+        assert all(weight.grad.is_meta for weight in method.parameters() if weight.requires_grad)
+
+
+def test_a_loss_runs_on_fake_cuda_tensors(name, monkeypatch):
+    """A fake tensor has no values to read, and refuses to meet a tensor of another device."""
+    # Autograd needs a real device even for fake tensors, so BEEF's sampler runs its forward half only.
+    monkeypatch.setattr(torch.func, "grad", lambda function: lambda samples: function(samples) * samples)
+    for method, _, stage in training_stages(name):
+        with FakeTensorMode(), torch.no_grad():
+            for module in method.modules():
+                for tensors in (module._parameters, module._buffers):
+                    tensors.update(
+                        {
+                            key: torch.empty(real.shape, dtype=real.dtype, device="cuda")
+                            for key, real in tensors.items()
+                            if real is not None
+                        }
+                    )
+            terms = stage.loss(batch_for(method, "cuda"))
+        assert {(term.device.type, term.shape) for term in terms.values()} == {("cuda", ())}
+
+
+@needs_cuda
+@pytest.mark.cuda
+def test_bf16_on_cuda_agrees_with_float32_on_the_cpu(name):
+    for method, index, stage in training_stages(name):
+        fast, batch = copy.deepcopy(method), batch_for(method)
+        place(fast, torch.device("cuda"), "bf16")
+        results = []
+        for network, loss, device in ((method, stage.loss, "cpu"), (fast, fast.stages(fast.task)[index].loss, "cuda")):
+            terms = loss(Batch(*(part.to(device) for part in batch)))
+            terms.pop("proto", None)  # its random draws differ between devices
+            (total := sum(terms.values())).backward()
+            gradients = [weight.grad.flatten().cpu() for weight in network.parameters() if weight.grad is not None]
+            results.append((total.item(), torch.cat(gradients)))
+        assert results[1][0] == pytest.approx(results[0][0], rel=0.05)
+        assert torch.cosine_similarity(results[0][1], results[1][1], dim=0) > 0.9
+
+
+@needs_cuda
+@pytest.mark.cuda
+def test_a_run_on_cuda_learns_as_on_the_cpu(name):
+    fast, plain = (cilbench.run(name, "digits_b4_inc2", device=device, epochs_scale=0.5) for device in ("cuda", "cpu"))
+    assert fast["avg"][0] > plain["avg"][0] - 8
