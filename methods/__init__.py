@@ -1,6 +1,6 @@
 """The methods, and everything needed to write another one."""
 
-from cilbench.methods.config import MethodConfig, Recipe
+from cilbench.methods.config import MethodConfig, Range, Recipe
 from cilbench.methods.interface import Method
 from cilbench.methods.parts.heads import LinearHead
 from cilbench.methods.parts.losses import distillation
@@ -18,6 +18,7 @@ __all__ = [
     "MethodConfig",
     "Pool",
     "Protocol",
+    "Range",
     "Recipe",
     "Stage",
     "Task",

@@ -14,6 +14,7 @@ from cilbench.methods import (
     MethodConfig,
     Pool,
     Protocol,
+    Range,
     Recipe,
     Stage,
     Task,
@@ -48,6 +49,7 @@ class Beef(Method[BeefConfig]):
     """A backbone per task, trained in isolation against energy-based negatives, then fused (Wang et al., ICLR 2023)."""
 
     title = "BEEF"
+    tunable = {"tau": Range(1.0, 4), "lambda": Range(0.001, 0.3)}
 
     @classmethod
     def defaults(cls, protocol: Protocol) -> BeefConfig:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
@@ -34,10 +34,23 @@ class Recipe(Frozen):
 
         return self.model_copy(update={"epochs": scale(self.epochs), "milestones": tuple(map(scale, self.milestones))})
 
+    def for_pretrained(self) -> Self:
+        """Capped at what fine-tuning commonly uses: the rates for training from scratch would erase the weights."""
+        shortened = self.scaled(min(1, 20 / self.epochs))
+        return shortened.but(lr=min(self.lr, 1e-4 if self.optimizer == "adam" else 0.01))
+
     def lr_at(self, epoch: int) -> float:
         if self.milestones:
             return self.lr * self.decay ** sum(epoch >= milestone for milestone in self.milestones)
         return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
+
+
+class Range(NamedTuple):
+    """The values that `cilbench tune` tries for a setting: whole numbers if both ends are."""
+
+    low: float
+    high: float
+    log: bool = True
 
 
 class MethodConfig(Frozen):
@@ -56,6 +69,9 @@ class MethodConfig(Frozen):
     def settings(self) -> dict[str, Any]:
         """Every value that a user can set, by its dotted name."""
         return flatten(self.model_dump(mode="json", exclude={"source"}))
+
+    def recipes(self) -> dict[str, Recipe]:
+        return {name: value for name, value in self if isinstance(value, Recipe)}
 
     def overridden(self, overrides: Mapping[str, Any], method: str) -> Self:
         known = self.settings()

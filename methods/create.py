@@ -12,6 +12,7 @@ from cilbench.methods import (
     MethodConfig,
     Pool,
     Protocol,
+    Range,
     Recipe,
     Stage,
     Task,
@@ -49,6 +50,7 @@ class Create(Method[CreateConfig]):
     """One auto-encoder per class; the best reconstruction names the class (Chen et al., CVPR 2025)."""
 
     title = "CREATE"
+    tunable = {"lambda": Range(0.003, 3), "beta": Range(0.5, 8), "kd_weight": Range(0.1, 10)}
 
     @classmethod
     def defaults(cls, protocol: Protocol) -> CreateConfig:

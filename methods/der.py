@@ -9,6 +9,7 @@ from torch import Tensor
 from cilbench.methods import (
     Batch,
     LinearHead,
+    Range,
     Recipe,
     Stage,
     Task,
@@ -33,6 +34,7 @@ class Der(LinearMethod[DerConfig]):
     """Freeze the old backbones, add one for each task, and classify on all their features (Yan et al., CVPR 2021)."""
 
     title = "DER"
+    tunable = {"aux_weight": Range(0.1, 10)}
 
     def build(self) -> None:
         first = self.new_backbone()

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from cilbench.methods import (
+    Range,
     register,
 )
 from cilbench.methods.der import Der, DerConfig
@@ -27,6 +28,7 @@ class Dsgd(Der):
     """DER, keeping where random walks over the replayed samples lead (Fan et al., AAAI 2024)."""
 
     title = "DSGD"
+    tunable = {"lambda": Range(0.04, 10), "gamma": Range(0.5, 5), "steps": Range(1, 5, log=False)}
     distils = True
     config: DsgdConfig
 

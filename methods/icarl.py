@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cilbench.methods import (
     Batch,
+    Range,
     Recipe,
     distillation,
     register,
@@ -29,6 +30,7 @@ class Icarl(LinearMethod[IcarlConfig]):
     """Rehearsal with distillation, scored by the nearest mean of exemplars (Rebuffi et al., CVPR 2017)."""
 
     title = "iCaRL"
+    tunable = {"kd_weight": Range(0.1, 10)}
     headline: ClassVar[Literal["head", "nme"]] = "nme"
     distils = True
 

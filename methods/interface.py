@@ -1,11 +1,11 @@
 """The interface between a method and the engine."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Generic, Literal, TypeVar, cast, get_args, get_type_hints
+from typing import ClassVar, Generic, Literal, TypeVar, cast, final, get_args, get_type_hints
 
 from torch import Tensor, nn
 
-from cilbench.methods.config import MethodConfig
+from cilbench.methods.config import MethodConfig, Range
 from cilbench.methods.parts.backbones import Backbone, make_backbone
 from cilbench.methods.stages import Stage
 from cilbench.protocols.protocol import Protocol
@@ -29,6 +29,8 @@ class Method(nn.Module, ABC, Generic[ConfigT]):
     keeps: ClassVar[Literal["exemplars", "no images", "all images"]] = "exemplars"
     headline: ClassVar[Literal["head", "nme"]] = "head"
     """Whose accuracy tables show: `classify`'s, or that of the nearest mean of exemplars."""
+    tunable: ClassVar[dict[str, Range]] = {}
+    """Ranges for the method's own settings, by the names that users type."""
     config_type: ClassVar[type[MethodConfig]] = MethodConfig
     """Taken from `Method[SomeConfig]`, or from a subclass's annotation `config: SomeConfig`."""
 
@@ -56,6 +58,24 @@ class Method(nn.Module, ABC, Generic[ConfigT]):
         """The settings for a protocol, before the user's overrides."""
         return cast(ConfigT, cls.config_type())
 
+    @classmethod
+    def pretrained_defaults(cls, protocol: Protocol) -> ConfigT:
+        """The settings on a pre-trained backbone."""
+        config = cls.defaults(protocol)
+        recipes = {name: recipe.for_pretrained() for name, recipe in config.recipes().items()}
+        return config.model_copy(update={**recipes, "source": f"{config.source}, capped for pre-trained weights"})
+
+    @final
+    @classmethod
+    def defaults_on(cls, protocol: Protocol) -> ConfigT:
+        return cls.pretrained_defaults(protocol) if protocol.pretrained else cls.defaults(protocol)
+
+    @classmethod
+    def search_space(cls, config: ConfigT) -> dict[str, Range]:
+        """What `cilbench tune` varies: every stage's learning rate about its default, and `tunable`."""
+        rates = {f"{name}.lr": Range(recipe.lr / 10, recipe.lr * 3) for name, recipe in config.recipes().items()}
+        return rates | cls.tunable
+
     def new_backbone(self) -> Backbone:
         return make_backbone(self.protocol.backbone, self.protocol.side)
 
@@ -79,8 +99,11 @@ class Method(nn.Module, ABC, Generic[ConfigT]):
         return self.backbone.dim
 
     def features(self, images: Tensor) -> Tensor:
-        """What `classify`, `Fit` stages, herding and NME read: N x `feature_dim`."""
+        """What `classify`, `Fit` stages, NME and by default herding read: N x `feature_dim`."""
         return self.backbone(images)
+
+    def herding_features(self, images: Tensor) -> Tensor:
+        return self.features(images)
 
     def classify(self, features: Tensor) -> Tensor:
         """A score for each class seen; the highest is the prediction."""

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from cilbench.methods import (
     Batch,
+    Range,
     Recipe,
     distillation,
     register,
@@ -28,6 +29,7 @@ class Lwf(LinearMethod[LwfConfig]):
     """Keep the previous network's outputs on the new images (Li and Hoiem, ECCV 2016)."""
 
     title = "LwF"
+    tunable = {"kd_weight": Range(0.1, 10)}
     keeps = "no images"
     distils = True
 

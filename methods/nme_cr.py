@@ -6,6 +6,7 @@ from torch import Tensor
 
 from cilbench.methods import (
     Batch,
+    Range,
     register,
 )
 from cilbench.methods.icarl import Icarl, IcarlConfig
@@ -24,6 +25,7 @@ class NmeCr(Icarl):
     """iCaRL with CREATE's contrastive loss on the backbone's own features, and no auto-encoders."""
 
     title = "NME + L_CR"
+    tunable = Icarl.tunable | {"lambda": Range(0.03, 10)}
     config: NmeCrConfig
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:

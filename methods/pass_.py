@@ -12,6 +12,7 @@ from cilbench.methods import (
     Method,
     MethodConfig,
     Protocol,
+    Range,
     Recipe,
     Stage,
     Task,
@@ -44,6 +45,7 @@ class Pass(Method[PassConfig]):
     """Rotations as extra classes, noisy prototypes, and feature distillation (Zhu et al., CVPR 2021)."""
 
     title = "PASS"
+    tunable = {"kd_weight": Range(0.1, 30), "proto_weight": Range(0.1, 30)}
     keeps = "no images"
 
     @classmethod

@@ -22,6 +22,7 @@ _BUILT_IN = {
     for name in (
         *("create", "beef", "dsgd", "pshd", "fecam", "pass"),
         *("finetune", "replay", "lwf", "icarl", "wa", "der", "nme-cr", "joint"),
+        *("foster", "memo", "simplecil", "ranpac", "acil"),
     )
 }
 """The module of each, which is imported when the method is asked for."""

@@ -19,6 +19,11 @@ class Role(Enum):
     TEACHER = auto()
 
 
+def predicting(module: ModuleT) -> ModuleT:
+    """Counts in #P and MB, as an unmarked module does. For a copy of a marked one."""
+    return _marked(module, Role.PREDICTS)
+
+
 def auxiliary(module: ModuleT) -> ModuleT:
     """Kept between tasks but unused in prediction: it counts in MB and not in #P."""
     return _marked(module, Role.AUXILIARY)

@@ -38,6 +38,8 @@ class Train:
     """The modules whose weights move. By default all but the teachers."""
     updates_batch_norm: Sequence[nn.Module] | None = None
     """The modules whose BatchNorm layers use and track batch statistics. By default those in `trains`."""
+    freezes: Sequence[nn.Module] = ()
+    """Parts of those modules that are left out of both."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,25 @@
 """A schedule with every condition resolved."""
 
 import math
-from typing import Self
+from typing import Literal, Self
 
 from cilbench.protocols.datasets import SMALL_SIDE, Augment, Colour, Dataset
 from cilbench.protocols.memory import ExemplarRule
 from cilbench.protocols.schedule import Schedule, Task
+from cilbench.protocols.values import Frozen
 
 CROP_RATIOS = (3 / 4, 4 / 3)
+
+
+class Pretrained(Frozen):
+    """What a pre-trained backbone brings with it, beside its normalisation."""
+
+    input_side: int
+    interpolation: Literal["bilinear", "bicubic"]
+    test_crop: float
+    """The share of a large image's short side that the central crop keeps."""
+    weights: str = ""
+    """A hash of the weights, known once they are fetched."""
 
 
 class Protocol(Schedule):
@@ -22,6 +34,7 @@ class Protocol(Schedule):
     exemplars: ExemplarRule | None
     cache_side: int | None
     """Large images whose short side is longer than this are shrunk to it when they are cached."""
+    pretrained: Pretrained | None = None
 
     @classmethod
     def standard(cls, schedule: Schedule, dataset: Dataset) -> Self:
@@ -50,6 +63,11 @@ class Protocol(Schedule):
     @property
     def has_small_images(self) -> bool:
         return self.side <= SMALL_SIDE
+
+    @property
+    def input_side(self) -> int:
+        """Small images are stored, augmented and charged at `side`, and enlarged for a pre-trained backbone."""
+        return self.pretrained.input_side if self.pretrained else self.side
 
     @property
     def is_cub(self) -> bool:

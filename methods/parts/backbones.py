@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,15 +12,24 @@ from torch import Tensor, nn
 from cilbench.protocols.datasets import SMALL_SIDE
 from cilbench.protocols.errors import unknown
 
+TIMM = "timm:"
+
 
 class Backbone(nn.Module):
     """Mixed precision stops here, so that heads and losses are float32 without having to ask."""
 
-    def __init__(self, layers: nn.Module, dim: int) -> None:
+    def __init__(self, layers: nn.Module, dim: int, last_stage: str = "", awaits_weights: bool = False) -> None:
+        """`last_stage` is its path in `layers`. The engine gives pre-trained weights to a backbone that awaits them."""
         super().__init__()
+        self.last_stage, self.awaits_weights = last_stage, awaits_weights
         self.layers = layers
         self.dim = dim
         self.mixed_precision = False
+
+    def load_pretrained(self, weights: dict[str, Tensor]) -> None:
+        """By position, since a method may have wrapped the last stage, which changes names."""
+        self.layers.load_state_dict(dict(zip(self.layers.state_dict(), weights.values(), strict=True)))
+        self.awaits_weights = False
 
     def forward(self, images: Tensor) -> Tensor:
         if not self.mixed_precision:
@@ -83,7 +93,8 @@ class BasicBlock(nn.Module):
 def _resnet(stem: Sequence[nn.Module], widths: Sequence[int], depths: Sequence[int], shortcut: Shortcut) -> Backbone:
     outputs = [width for width, depth in zip(widths, depths, strict=True) for _ in range(depth)]
     blocks = [BasicBlock(*pair, shortcut) for pair in zip([widths[0], *outputs], outputs, strict=False)]
-    return Backbone(nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten()), widths[-1])
+    trunk, last = [*stem, *blocks[: -depths[-1]]], nn.Sequential(*blocks[-depths[-1] :])
+    return Backbone(nn.Sequential(*trunk, last, nn.AdaptiveAvgPool2d(1), nn.Flatten()), widths[-1], str(len(trunk)))
 
 
 def _narrow_resnet(side: int, blocks: int) -> Backbone:
@@ -107,14 +118,27 @@ BACKBONES: dict[str, Callable[[int], Backbone]] = {
 }
 
 
+def _from_timm(name: str) -> Backbone:
+    import timm  # an extra
+
+    with torch.device("cpu"):  # some of its models read tensor values while they are built
+        model: Any = timm.create_model(name, pretrained=False, num_classes=0)
+    stages = getattr(model, "feature_info", None)
+    last_stage = stages[-1]["module"] if stages else ""
+    return Backbone(model.to(torch.get_default_device()), model.head_hidden_size, last_stage, awaits_weights=True)
+
+
 def make_backbone(name: str, side: int) -> Backbone:
+    if name.startswith(TIMM):
+        return _from_timm(name.removeprefix(TIMM))
     if name not in BACKBONES:
         raise unknown("backbone", name, BACKBONES)
     return BACKBONES[name](side)
 
 
+@cache
 def backbone_dim(name: str, side: int) -> int:
-    with torch.device("meta"):
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
         return make_backbone(name, side).dim
 
 

@@ -4,6 +4,8 @@ from cilbench.methods.config import Recipe
 
 DIGITS_SOURCE = "none published; chosen on validation images of digits"
 DIGITS = Recipe(epochs=30, lr=0.02, batch_size=32)
+DIGITS_FROZEN = DIGITS.but(lr=0.002)
+"""For a backbone that is frozen after the first task: a gentler rate keeps its features general."""
 
 SURVEY_SOURCE = "the code of the CIL survey (Zhou et al., TPAMI 2024)"
 SURVEY_BASE = Recipe(epochs=200, lr=0.1, milestones=(60, 120, 170))

@@ -1,0 +1,43 @@
+"""What methods share that keep statistics of a frozen backbone's features, and no images."""
+
+from abc import abstractmethod
+from typing import TypeVar
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cilbench.methods import Batch, Fit, Method, MethodConfig, Protocol, Recipe, Stage, Task, Train
+
+
+class FrozenConfig(MethodConfig):
+    base: Recipe | None
+    """Trains the backbone on the first task. Pre-trained backbones have none, and are used as they are."""
+
+
+FrozenConfigT = TypeVar("FrozenConfigT", bound=FrozenConfig)
+
+
+class FrozenMethod(Method[FrozenConfigT]):
+    keeps = "no images"
+
+    @classmethod
+    def pretrained_defaults(cls, protocol: Protocol) -> FrozenConfigT:
+        return cls.defaults(protocol).model_copy(update={"base": None})
+
+    @abstractmethod
+    def first_head(self, classes: int) -> nn.Module:
+        """The head that trains the backbone. It is gone after the first task."""
+
+    @abstractmethod
+    def fit(self, features: Tensor, labels: Tensor) -> None: ...
+
+    def grow(self, task: Task) -> None:
+        self.head = self.first_head(task.classes) if task.is_first and self.config.base else None
+
+    def stages(self, task: Task) -> list[Stage]:
+        base, statistics = self.config.base, Fit("statistics", self.fit)
+        return [Train("base", self.loss, base), statistics] if task.is_first and base else [statistics]
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        assert self.head
+        return {"ce": F.cross_entropy(self.head(self.backbone(batch.images)), batch.labels)}
