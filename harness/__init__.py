@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from cilbench.protocols.errors import Failure, UsageError
 
 if TYPE_CHECKING:
-    from cilbench.api import results, run
+    from cilbench.api import load, results, run
 
-__all__ = ["Failure", "UsageError", "results", "run"]
+__all__ = ["Failure", "UsageError", "load", "results", "run"]
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 import pandas as pd
 
+from cilbench.engine.classifier import load
 from cilbench.experiments.experiment import Experiment
 from cilbench.experiments.grid import raise_failures, run_plans
 from cilbench.experiments.planning import make_plans
@@ -15,6 +16,8 @@ from cilbench.protocols.datasets import Augment
 from cilbench.protocols.memory import Count
 from cilbench.reporting.columns import COLUMNS
 from cilbench.reporting.records import Precision, Record, finished_records
+
+__all__ = ["load", "results", "run"]
 
 
 class Options(TypedDict, total=False):
@@ -33,6 +36,7 @@ class Options(TypedDict, total=False):
     budget_mb: float
     count: Count
     backbone: str
+    weights: str | Path
     augment: Augment
     cache_side: int
     epochs_scale: float

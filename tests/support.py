@@ -22,6 +22,11 @@ METHODS = method_names()
 QUICK = "--backbone resnet8 --epochs-scale 0.01 --device cpu"
 
 
+def lean(method):
+    """The published widths of the ridge methods take gigabytes."""
+    return {f"{method}.width": 40} if method in ("ranpac", "acil") else {}
+
+
 def coloured(sizes, side, seed):
     """Noise about one colour for each class."""
     colours = np.random.default_rng(0).integers(40, 215, (len(sizes), 1, 1, 3))
@@ -74,7 +79,13 @@ def protocol_of(name, classes=6, side=8, **changes):
 def grown(name, protocol, tasks, settings=None, device=CPU):
     """A method at the start of its last task, untrained."""
     kind = find_method(name)
-    method = build(kind, kind.defaults(protocol).overridden(settings or {}, name), protocol, device, seed=0)
+    method = build(
+        kind,
+        kind.defaults(protocol).overridden(settings or ({"width": 40} if lean(name) else {}), name),
+        protocol,
+        device,
+        seed=0,
+    )
     for task in protocol.tasks[:tasks]:
         grow(method, task, device, "float32", seed=0)
     return method

@@ -11,6 +11,7 @@ from torch import nn
 from cilbench.engine.evaluation import nearest_mean
 from cilbench.engine.exemplars import Exemplars
 from cilbench.engine.herding import herd
+from cilbench.engine.training import set_modes
 from cilbench.methods import Batch, LinearHead, Pool
 from cilbench.methods.parts.backbones import make_backbone
 from cilbench.methods.parts.heads import CosineHead
@@ -64,7 +65,7 @@ def test_worked_herding_and_nme():
     assert herd([HERDED], [5])[0].tolist() == [3, 2, 4, 1, 0]
     memory = Exemplars(ExemplarRule(count=3, per="class"), lambda rows: HERDED[rows])
     memory.update([np.arange(5)], [3])
-    close(memory.class_means(), [[0.793014, 0.609203]])
+    close(memory.class_means(memory.extract), [[0.793014, 0.609203]])
     assert nearest_mean(tensor([[1, 2], [5, 1]]), tensor([[0.6, 0.8], [1, 0]])).argmax(1).tolist() == [0, 1]
 
 
@@ -126,3 +127,25 @@ def test_resnet18_computes_what_torchvisions_does(training):
         other.copy_(mine.uniform_(0.5, 1) if mine.ndim == 1 else mine)
     images = torch.randn(4, 3, 128, 128)
     torch.testing.assert_close(ours.train(training)(images), theirs.train(training)(images), atol=1e-3, rtol=1e-4)
+
+
+def test_worked_foster():
+    method = grown("foster", protocol_of("custom_b0_inc2", classes=4, backbone="resnet8"), 2)
+    batch, boosted = Batch(tensor([[2, 0, 1, -1], [0, 1, 0, 2]]), torch.tensor([2, 3])), method.boosted
+    boosted.count(None, torch.arange(4).repeat_interleave(torch.tensor([20, 20, 500, 500])))
+    close(boosted.class_weights(0.96)[1:3], [1.283699, 0.716301])
+    close(boosted.class_weights(0.97)[1:3], [1.373432, 0.626568])
+    method.backbone = method.head = boosted.branches[0] = boosted.branches[1] = boosted.extra_head = nn.Identity()
+    vars(boosted).update(head=lambda _: batch.images, old_head=lambda _: tensor([[1, 0], [0, 2]]))
+    terms = method.loss(batch)
+    close(torch.stack([terms["ce"], terms["extra"], terms["kd"]]), [0.569092, 0.967001, 0.649675])
+    vars(boosted).update(head=lambda _: tensor([[1, 0, 2, 0], [0, 2, 0, 1]]))
+    close(method.compression_loss(batch)["kd"], 1.370132)
+
+
+def test_memo_passes_gradients_through_its_frozen_blocks():
+    method = grown("memo", protocol_of("custom_b0_inc2", backbone="resnet8"), 3)
+    set_modes(method, method.stages(method.task)[0])
+    method.features(torch.randn(4, 3, 8, 8))[:, :128].sum().backward()
+    assert method.backbone.layers[0].conv.weight.grad.any()
+    assert [any(part.training for part in branch.modules()) for branch in method.branches] == [False, False, True]

@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import CPU, METHODS, arrays, grown, protocol_of, same_weights, weights, write_npz
+from support import CPU, METHODS, arrays, grown, lean, protocol_of, same_weights, weights, write_npz
 from torch import nn
 
 import cilbench
@@ -26,7 +27,7 @@ QUICK = {"backbone": "resnet8", "epochs_scale": 0.01, "device": "cpu"}
 
 
 def run(method, data, protocol="custom_b3_inc2", **options):
-    return cilbench.run(method, protocol, data=data, **QUICK | options).folder[0]
+    return cilbench.run(method, protocol, data=data, **QUICK | {"set": lean(method)} | options).folder[0]
 
 
 def at_batch_size(method, size):
@@ -52,9 +53,9 @@ def at_batch_size(method, size):
     ],
 )
 def test_runs_and_holds_what_was_predicted(method, protocol, sizes, side, options):
-    options = QUICK | {"data": write_npz(Path("data.npz"), sizes, side)} | options
+    options = QUICK | {"data": write_npz(Path("data.npz"), sizes, side), "set": lean(method)} | options
     if "batch" in options:
-        options["set"] = at_batch_size(method, options.pop("batch"))
+        options["set"] |= at_batch_size(method, options.pop("batch"))
     (plan,) = make_plans(Experiment.of(methods=method, protocol=protocol, **options))
     folder = run(method, protocol=protocol, **options)
     record = read_record(folder)
@@ -103,6 +104,8 @@ MOVES = {
     ("create", "balance"): ({"head"}, {"backbone"}),
     ("beef", "expand"): ({"branches.2", "local_head"}, {"branches.2"}),
     ("beef", "fuse"): ({"fusion"}, {"branches.1", "branches.2"}),
+    ("foster", "learn"): ({"boosted.branches.1", "boosted.head", "boosted.extra_head"}, {"boosted.branches.1"}),
+    ("memo", "learn"): ({"fork.2", "head", "aux_head"}, {"fork.2"}),
     ("pass", "learn"): ({"backbone", "head", "rotation_head"}, {"backbone"}),
     **{(name, "learn"): ({"branches.2", "head", "aux_head"}, {"branches.2"}) for name in ("der", "dsgd", "pshd")},
 }
@@ -112,7 +115,8 @@ def test_stages_move_what_the_paper_says_and_nothing_else(method, tiny, monkeypa
     seen = {}
 
     def part(name):
-        return ".".join(name.split(".")[: 2 if name.startswith("branches") else 1])
+        name = name.replace("backbone.layers.4.", "fork.") if method == "memo" else name
+        return re.match(r"(boosted\.)?(branches\.|fork\.)?\w+", name)[0]
 
     class Watched(Trainer):
         def __init__(self, network, stage, *rest):

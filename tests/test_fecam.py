@@ -45,6 +45,16 @@ def test_worked_distances():
     close(-fitted(shrink_passes=1)(QUERIES), once)
 
 
+@pytest.mark.parametrize(
+    ("gammas", "expected"),
+    [((1, 0), [[0.563889, 1.982337], [1.558581, 0.279730]]), ((10, 10), [[0.408583, 4.047099], [2.200822, 0.323577]])],
+)
+def test_the_form_for_pretrained_features(gammas, expected):
+    classes = tensor([[1, 2, 2], [2, -1, 2], [0, 3, 4]]), tensor([[-2, 1, 2], [-4, 0, 3], [-2, 2, -1]])
+    method = fitted(*classes, gamma1=gammas[0], gamma2=gammas[1], beta=1, shrink_passes=1, normalise_first=True)
+    close(-method(tensor([[2, 2, 1], [-3, 0, 4]])), expected)
+
+
 def test_a_dead_feature():
     once = shrink(tensor([[4, 1, 0], [1, 2, 0], [0, 0, 0]]), 1, 1)
     close(once, [[6, 2, 1], [2, 4, 1], [1, 1, 2]])

@@ -43,3 +43,23 @@ def test_a_budget_holds_after_every_task(cli, tiny):
     records = finished_records(Path("results"))
     assert [record.setup.protocol.exemplars.count for record in records] == [19, 11]  # iCaRL pays for its means
     assert all(0 < task.footprint.extra_bytes <= 0.0035 * 2**20 for record in records for task in record.tasks)
+
+
+def test_memo_and_foster_are_charged_for_what_they_score_with(cli):
+    options = "--protocol cifar100_b0_inc10 --backbone resnet32"
+    rows = memory(cli, f"--methods memo,foster --budget-mb {24_684_160 / 2**20} --count survey {options}")
+    assert [(row["backbone_params"], row["exemplars_allowed"]) for row in rows.values()] == [
+        (3_626_896, 3312),
+        (463_504, 7431),
+    ]
+    boosted = memory(cli, f"--methods foster --set foster.scored=boosted {options}")["foster"]
+    assert (boosted["params"], boosted["statistic_bytes"]) == (2 * 463_504 + 129 * 100, 0)
+    assert boosted["model_bytes"] == 4 * (boosted["params"] + 463_504 + 65 * 100)
+
+
+def test_the_statistics_of_frozen_feature_methods(cli):
+    rows = memory(
+        cli, "--methods simplecil,fecam,acil --protocol cifar100_b0_inc10 --backbone timm:vit_base_patch16_224"
+    )
+    acil = 8 * (8192**2 + 2 * 100 * 8192 + 1) + 4 * 768 * 8192
+    assert [row["statistic_bytes"] for row in rows.values()] == [307_200, 236_236_800, acil]

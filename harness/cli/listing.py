@@ -19,6 +19,7 @@ def list_command(
     what: Annotated[str | None, Argument(help="methods, datasets, protocols, backbones, or a method.")] = None,
     protocol: Annotated[str, Option(help="Whose defaults to show for a method.")] = "cifar100_b50_inc10",
     data: Annotated[str | None, Option(metavar="PATH", help="The data of a custom protocol.")] = None,
+    backbone: Annotated[str | None, Option(metavar="NAME", help="Instead of the protocol's.")] = None,
     format: TableFormat = "rich",
 ) -> None:
     """Show the methods, datasets, standard protocols and backbones, or one method's settings."""
@@ -36,7 +37,7 @@ def list_command(
 
     if ".py" not in what and what.lower() not in map(str.lower, method_names()):
         raise unknown("topic or method", what, [*topics, *method_names()])
-    print_table(_settings(Experiment.of(methods=what, protocol=protocol, data=data)), format)
+    print_table(_settings(Experiment.of(methods=what, protocol=protocol, data=data, backbone=backbone)), format)
 
 
 def _table(headers: list[str], rows: list[list[object]], caption: str) -> Table:
@@ -75,7 +76,9 @@ def _backbones() -> Table:
     from cilbench.methods.parts.backbones import BACKBONES, backbone_dim
 
     rows: list[list[object]] = [[name, backbone_dim(name, 32)] for name in BACKBONES]
-    return _table(["Backbone", "Features"], rows, "These are trained from scratch.")
+    return _table(
+        ["Backbone", "Features"], rows, "These are trained from scratch; timm:NAME is any of timm's, pre-trained."
+    )
 
 
 def _settings(experiment: Experiment) -> Table:

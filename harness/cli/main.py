@@ -12,7 +12,16 @@ from cilbench.messages import show_messages
 from cilbench.protocols.errors import Failure, Stopped, UsageError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (running.run, reading.table, running.memory, reading.plot, reading.report, reading.sync):
+for command in (
+    running.run,
+    reading.table,
+    running.memory,
+    reading.plot,
+    reading.report,
+    running.tune,
+    running.predict,
+    reading.sync,
+):
     app.command()(command)
 app.command("list")(listing.list_command)
 app.add_typer(studies.app, name="study")

@@ -36,7 +36,8 @@ _EXPERIMENT_OPTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "count": ("total|extra|survey", "What a budget counts. Default: total."),
     },
     "Training": {
-        "backbone": ("NAME", "Instead of the protocol's."),
+        "backbone": ("NAME", "Instead of the protocol's; timm:NAME is pre-trained."),
+        "weights": ("FILE", "A timm backbone's weights, instead of the hub's."),
         "augment": ("NAME", "basic, cutout, autoaugment or strong."),
         "epochs_scale": ("F", "Multiply every stage's epochs and milestones."),
         "set": ("METHOD.NAME=VALUE", "Change a setting, as in create.beta=4. Repeatable."),

@@ -28,18 +28,21 @@ def upright_size(path: Path) -> tuple[int, int]:
         return image.size if turned else (image.height, image.width)
 
 
-def decode(source: Path | np.ndarray, square: int | None, short_side: int | None) -> np.ndarray:
+def decode(source: Path | Image.Image | np.ndarray, square: int | None, short_side: int | None) -> np.ndarray:
     """H x W x 3 bytes, resized to a square of side `square` or else shrunk to at most `short_side`."""
-    image = _rgb(source) if isinstance(source, Path) else Image.fromarray(source)
+    if isinstance(source, Path):
+        with _opened(source) as stored:
+            image = _rgb(stored)
+    else:
+        image = _rgb(source if isinstance(source, Image.Image) else Image.fromarray(source))
     size = (square, square) if square else image.size
     if short_side and min(size) > short_side:
         size = (round(size[0] * short_side / min(size)), round(size[1] * short_side / min(size)))
     return np.asarray(image if size == image.size else image.resize(size, Image.Resampling.BICUBIC))
 
 
-def _rgb(path: Path) -> Image.Image:
-    with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # Pillow's own conversion would clip 16-bit values instead of scaling them
-            image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-        return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
+def _rgb(stored: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith("I"):  # Pillow's own conversion would clip 16-bit values instead of scaling them
+        image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")

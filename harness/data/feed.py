@@ -8,7 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+import torchvision.transforms.v2.functional as TF
 from torch import Tensor
+from torchvision.transforms import InterpolationMode
 
 from cilbench.data.augment import Augmentation
 from cilbench.data.crops import central_crop, random_boxes, training_crop
@@ -44,7 +46,7 @@ class Feed:
 
     def plain(self, rows: np.ndarray) -> Iterator[Tensor]:
         """The images as they are tested, in the order given."""
-        size = max(8, _PLAIN_BATCH_PIXELS[self.device.type] // self.protocol.side**2)
+        size = max(8, _PLAIN_BATCH_PIXELS[self.device.type] // self.protocol.input_side**2)
         for images in self._ahead(self._load, np.split(rows, range(size, len(rows), size))):
             yield normalised(images.to(self.device), self.protocol)
 
@@ -103,6 +105,9 @@ def batch_edges(count: int, batch_size: int) -> list[int]:
 
 
 def normalised(images: Tensor, protocol: Protocol) -> Tensor:
+    """Bytes at the protocol's side, as the network's input."""
+    if protocol.pretrained and protocol.input_side != protocol.side:
+        images = TF.resize(images, [protocol.input_side] * 2, InterpolationMode(protocol.pretrained.interpolation))
     scale, shift = _normalisation(protocol.mean, protocol.std, images.device)
     return (images * scale).add_(shift).contiguous(memory_format=torch.channels_last)
 

@@ -33,6 +33,8 @@ class Images:
     pixels: np.ndarray
     shapes: np.ndarray
     labels: np.ndarray
+    fingerprint: str = ""
+    """A hash of the decoded pixels and the labels: equal data in any layout has an equal one."""
 
     def __post_init__(self) -> None:
         self._offsets = np.concatenate([[0], np.cumsum(3 * self.shapes.prod(1))])
@@ -49,14 +51,14 @@ class Images:
 class Store:
     train: Images
     test: Images
-    train_fingerprint: str
-    fingerprint: str
-    """A hash of the decoded pixels and the labels: equal data in any layout has an equal one."""
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        (train, train_hash), (test, test_hash) = _open_split(folder, "train"), _open_split(folder, "test")
-        return cls(train, test, train_hash, digest(train_hash, test_hash)[:16])
+        return cls(_open_split(folder, "train"), _open_split(folder, "test"))
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.train.fingerprint, self.test.fingerprint)[:16]
 
 
 def build_store(source: Source, protocol: Protocol) -> Path:
@@ -85,16 +87,16 @@ def natural_side(source: Source) -> int:
 
 def _is_whole(folder: Path, name: str) -> bool:
     try:
-        images, _ = _open_split(folder, name)
+        images = _open_split(folder, name)
     except Exception:  # missing or damaged in any way: it is only a cache
         return False
     return len(images.pixels) == 3 * images.shapes.prod(1).sum()
 
 
-def _open_split(folder: Path, name: str) -> tuple[Images, str]:
+def _open_split(folder: Path, name: str) -> Images:
     with np.load(folder / f"{name}.npz") as index:
         pixels = np.asarray(np.memmap(folder / f"{name}.bytes", np.uint8, mode="r"))
-        return Images(pixels, index["shapes"], index["labels"]), str(index["hash"])
+        return Images(pixels, index["shapes"], index["labels"], str(index["hash"]))
 
 
 def _write_split(folder: Path, name: str, split: Split, square: int | None, short_side: int | None) -> None:

@@ -24,11 +24,12 @@ def footprint(method: Method[Any], exemplars: int) -> Footprint:
     statistic_bytes = 0
     counted: set[int] = set()
     backbone_parameters: dict[int, int] = {}
+    in_backbones = {part for module in method.modules() if isinstance(module, Backbone) for part in module.modules()}
     # Most needed first, so that a tensor which two modules share is charged once, at its dearest.
     for module, role in sorted(with_roles(method), key=lambda pair: pair[1].value):
         is_kept = role in (Role.PREDICTS, Role.AUXILIARY)
-        # As in the papers, BatchNorm's running statistics are not charged.
-        charged = is_kept and not isinstance(module, _NormBase)
+        # As in the papers, a network's own buffers, such as BatchNorm's running statistics, are not charged.
+        charged = is_kept and not isinstance(module, _NormBase) and module not in in_backbones
         for tensor in module.parameters(recurse=False):
             parameters[role] += 0 if id(tensor) in counted else tensor.numel()
             counted.add(id(tensor))

@@ -1,11 +1,10 @@
-"""Tensors on disk, and when to save a run's state."""
+"""When to save a run's state."""
 
 import logging
 import os
 import signal
 import threading
 import time
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -14,36 +13,16 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from torch.utils._pytree import tree_leaves
 
-from cilbench.files import replacing
+from cilbench.engine.tensors import save_tensors
 from cilbench.protocols.errors import Stopped
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_FILE = "checkpoint.pt"
 _COST_SHARE = 0.01
-
-
-def save_tensors(path: Path, state: dict[str, Any]) -> None:
-    with replacing(path) as file:
-        try:
-            torch.save(state, file)
-        except RuntimeError as error:  # how PyTorch's writer reports a full disk
-            raise OSError(f"cannot write {path}: {error.__context__ or error}") from error
-
-
-def load_tensors(path: Path, device: torch.device) -> dict[str, Any] | None:
-    """What `save_tensors` wrote. A damaged file is named and counts as absent."""
-    if not path.is_file():
-        return None
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load does not check the checksums
-            if archive.testzip():
-                raise ValueError("a checksum is wrong")
-        return torch.load(path, map_location=device, weights_only=True)
-    except Exception as error:
-        log.warning("%s is damaged and was not used (%s)", path, str(error).partition("\n")[0][:120])
-        return None
+_ASSUMED_BYTES_PER_SECOND = 2e8
 
 
 class Checkpoints:
@@ -52,7 +31,8 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.path = folder / CHECKPOINT_FILE
         self._least_wait = float(os.environ.get("CILBENCH_CHECKPOINT_SECONDS", 5))
-        self._due = time.monotonic() + self._least_wait
+        self._last = time.monotonic()
+        self._due = self._last + self._least_wait
         self._signal: int | None = None
 
     def offer(self, state: Callable[[], dict[str, Any]]) -> None:
@@ -60,13 +40,20 @@ class Checkpoints:
         stopping, start = self._signal, time.monotonic()
         if stopping is None and start < self._due:
             return
+        content = state()
+        if stopping is None and self._least_wait:
+            # The size says what a save will cost before one has been timed, and after the model has grown.
+            size = sum(leaf.nbytes for leaf in tree_leaves(content) if isinstance(leaf, torch.Tensor))
+            self._due = self._last + size / _ASSUMED_BYTES_PER_SECOND / _COST_SHARE
+            if start < self._due:
+                return
         try:
-            save_tensors(self.path, state())
+            save_tensors(self.path, content)
         except OSError as error:
             log.warning("no checkpoint was saved: %s", error)
         if stopping is not None:
             raise Stopped(stopping)
-        end = time.monotonic()
+        self._last = end = time.monotonic()
         self._due = end + (self._least_wait and max(self._least_wait, (end - start) / _COST_SHARE))
 
     def waiting_for(self, lock: Path, state: Callable[[], dict[str, Any]]) -> AbstractContextManager[object]:

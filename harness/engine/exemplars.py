@@ -40,8 +40,8 @@ class Exemplars:
         new = self._herded(new, counts[len(self.rows) :]) if self.rule else new
         self.rows = _first([*self.rows, *new], counts)
 
-    def class_means(self) -> Tensor:
-        features = unit(self.extract(np.concatenate(self.rows)))
+    def class_means(self, extract: Extract) -> Tensor:
+        features = unit(extract(np.concatenate(self.rows)))
         return F.normalize(torch.stack([own.mean(0) for own in features.split(self.counts)]), dim=1)
 
     def _herded(self, classes: Sequence[np.ndarray], counts: Sequence[int]) -> list[np.ndarray]:

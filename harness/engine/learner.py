@@ -3,7 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,22 @@ from torch import Tensor
 from cilbench.data.feed import Feed
 from cilbench.data.store import Store
 from cilbench.engine.accounting import footprint, images_held
-from cilbench.engine.checkpoints import Checkpoints, load_tensors, save_tensors
+from cilbench.engine.checkpoints import Checkpoints
 from cilbench.engine.device import seed_torch
 from cilbench.engine.evaluation import accuracy, best_classes, nearest_mean
 from cilbench.engine.exemplars import Exemplars
+from cilbench.engine.features import FrozenFeatures, extract
 from cilbench.engine.growth import grow
+from cilbench.engine.job import Job
 from cilbench.engine.progress import Progress
 from cilbench.engine.sharing import stage_key
+from cilbench.engine.tensors import load_tensors, save_tensors
 from cilbench.engine.training import Trainer
 from cilbench.methods import Fit, Method, Stage, Task, Train
 from cilbench.protocols.errors import Diverged
 from cilbench.protocols.schedule import class_order
 from cilbench.reporting.journal import Journal
-from cilbench.reporting.records import Setup, StageResult, TaskResult, headline_curve
+from cilbench.reporting.records import StageResult, TaskResult, headline_curve
 
 log = logging.getLogger(__name__)
 
@@ -45,19 +48,21 @@ class StageState:
 
 
 class Learner:
-    def __init__(
-        self, method: Method[Any], setup: Setup, store: Store, device: torch.device, folder: Path, shared: Path | None
-    ) -> None:
-        """`folder` is the run's own; `shared` holds the first-task stages that runs have in common."""
-        self.method, self.setup, self.store, self.device = method, setup, store, device
-        self.folder, self.shared = folder, shared
+    def __init__(self, method: Method[Any], job: Job) -> None:
+        self.method, self.job, self.folder = method, job, job.folder
+        self.setup = setup = job.setup
+        self.device = device = torch.device(job.device)
+        store = Store.open(job.store)
         self.protocol, self.tasks = setup.protocol, setup.protocol.tasks
         self.order = class_order(self.protocol.classes, setup.class_order_seed)
         self.train = Feed(store.train, self.order, self.protocol, device)
         self.test = Feed(store.test, self.order, self.protocol, device)
         self.class_sizes: list[int] = np.bincount(self.train.labels).tolist()
-        self.exemplars = Exemplars(self.protocol.exemplars, lambda rows: self.features(self.train, rows))
-        self.checkpoints = Checkpoints(folder)
+        self.exemplars = Exemplars(
+            self.protocol.exemplars, partial(extract, method, method.herding_features, self.train)
+        )
+        self.frozen = FrozenFeatures(setup.precision)
+        self.checkpoints = Checkpoints(self.folder)
         self.class_means: Tensor | None = None
         self.results: list[TaskResult] = []
         self.stage_results: list[StageResult] = []
@@ -69,7 +74,7 @@ class Learner:
         saved = load_tensors(self.checkpoints.path, self.device)
         self.journal = Journal(self.folder, saved["journal_size"] if saved else 0)
         for task in self.tasks:
-            grow(self.method, task, self.device, self.setup.precision, self.setup.seed)
+            grow(self.method, task, self.device, self.setup.precision, self.setup.seed, self.job.weights)
             if saved and task.index < len(saved["results"]):
                 continue
             if saved:
@@ -97,15 +102,17 @@ class Learner:
 
         start = time.perf_counter()
         self.exemplars.update(new, images_held(self.method, self.protocol, self.class_sizes[: task.classes]))
-        self.class_means = self.exemplars.class_means() if self.protocol.exemplars else None
+        self.class_means = (
+            self.exemplars.class_means(partial(self.features, self.train)) if self.protocol.exemplars else None
+        )
         self.evaluate(task, herding_seconds=time.perf_counter() - start)
 
     def run_stage(self, stage: Stage, index: int, state: StageState) -> StageResult:
         seed, was_shared = (self.setup.seed, _STAGE, self.method.task.index, index), False
         if isinstance(stage, Fit):
             self.fit(stage, state, seed)
-        elif self.shared and self.method.task.is_first:
-            was_shared = self.train_once(stage, index, state, seed, self.shared)
+        elif self.method.task.is_first:
+            was_shared = self.train_once(stage, index, state, seed)
         else:
             self.train_stage(stage, state, seed)
         return StageResult(
@@ -141,21 +148,21 @@ class Learner:
             self.progress.advance(images_per_step, status, state.losses[-1] if state.losses else {})
             self.checkpoints.offer(lambda: self.state(trainer))
 
-    def train_once(self, stage: Train, index: int, state: StageState, seed: tuple[int, ...], shared: Path) -> bool:
+    def train_once(self, stage: Train, index: int, state: StageState, seed: tuple[int, ...]) -> bool:
         """Take the stage's result from another run if there is one, and say so; else train it for the others too."""
         if state.trainer is None:
             recipe = stage.recipe.scaled(self.setup.epochs_scale)
             seed_torch(self.device, *seed)
             size = max(2, min(recipe.batch_size, len(state.rows)))
             batch = next(self.train.augmented(np.resize(state.rows, size), size, seed))
-            images = self.store.train_fingerprint, state.rows.tolist(), self.train.labels[state.rows].tolist()
+            images = self.train.images.fingerprint, state.rows.tolist(), self.train.labels[state.rows].tolist()
             conditions = self.protocol.model_dump(exclude={"base", "step", "exemplars"}), recipe.model_dump(), seed
             arithmetic = self.setup.precision, self.device.type == "cpu" and torch.get_num_threads()
             state.key = stage_key(self.method, index, batch, images, conditions, arithmetic)
         if state.key is None:
             self.train_stage(stage, state, seed)
             return False
-        path = shared / f"{state.key}.pt"
+        path = self.job.out / "first-tasks" / f"{state.key}.pt"
         with self.checkpoints.waiting_for(path.with_suffix(".lock"), self.state):
             if stored := load_tensors(path, self.device):
                 self.method.load_state_dict(stored["method"])
@@ -176,10 +183,11 @@ class Learner:
     def finished_stages(self) -> list[StageResult]:
         return [stage for task in self.results for stage in task.stages] + self.stage_results
 
-    @torch.no_grad()
     def features(self, feed: Feed, rows: np.ndarray) -> Tensor:
-        self.method.eval()
-        return torch.cat([self.method.features(images) for images in feed.plain(rows)])
+        has_trained = any(stage.epochs for stage in self.finished_stages())
+        if self.protocol.pretrained and not has_trained and type(self.method).features is Method.features:
+            return self.frozen.of(self.method, feed, rows)
+        return extract(self.method, self.method.features, feed, rows)
 
     def evaluate(self, task: Task, herding_seconds: float) -> None:
         start = time.perf_counter()

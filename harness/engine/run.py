@@ -2,63 +2,26 @@
 
 import logging
 import traceback
-from datetime import UTC, datetime
-from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import torch
 from filelock import FileLock
 
-from cilbench.data.store import Store
-from cilbench.engine.checkpoints import CHECKPOINT_FILE, save_tensors
+from cilbench.engine.checkpoints import CHECKPOINT_FILE
 from cilbench.engine.device import describe_environment, running_on
 from cilbench.engine.growth import build
+from cilbench.engine.job import Job
 from cilbench.engine.learner import Learner
 from cilbench.engine.progress import showing_progress
+from cilbench.engine.tensors import save_tensors
 from cilbench.files import replacing, write_text
 from cilbench.methods.registry import find_method
-from cilbench.protocols.values import Frozen
-from cilbench.reporting.records import Record, Setup, read_record
+from cilbench.reporting.records import Record, read_record
 
 log = logging.getLogger(__name__)
 
 MODEL_FILE = "model.pt"
 ERROR_FILE = "error.txt"
-
-
-class Job(Frozen):
-    """All that another process, or another machine with the same storage, needs to do a run."""
-
-    setup: Setup
-    method_reference: str
-    store: Path
-    out: Path
-    device: Literal["cpu", "cuda"]
-    class_names: tuple[str, ...]
-    command: str
-    config_toml: str
-    work: int
-    """Images to be shown to the network, for the time remaining."""
-
-    @property
-    def folder(self) -> Path:
-        return self.setup.folder(self.out)
-
-    def finished_record(self) -> Record | None:
-        record = read_record(self.folder)
-        return record if record and record.status == "finished" else None
-
-    def new_record(self, error: str | None = None) -> Record:
-        return Record(
-            status="failed" if error else "running",
-            error=error,
-            setup=self.setup,
-            command=self.command,
-            class_names=self.class_names,
-            started=datetime.now(UTC).isoformat(timespec="seconds"),
-            environment={},
-        )
 
 
 def execute(job: Job, allow_bar: bool = False, wait: bool = True) -> Record:
@@ -98,9 +61,9 @@ def _learn(job: Job, allow_bar: bool) -> Record:
         write_text(folder / "config.toml", job.config_toml)
         record.save(folder)
         kind = find_method(job.method_reference)
-        config = kind.defaults(setup.protocol).overridden(setup.method.settings, kind.name)
+        config = kind.defaults_on(setup.protocol).overridden(setup.method.settings, kind.name)
         method = build(kind, config, setup.protocol, device, setup.seed)
-        learner = Learner(method, setup, Store.open(job.store), device, folder, job.out / "first-tasks")
+        learner = Learner(method, job)
         with learner.checkpoints.catching_signals():
             learner.learn(progress)
             _save_outputs(job, learner)

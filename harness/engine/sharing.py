@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from cilbench.engine.code_digest import method_digest, modules_digest
+from cilbench.engine.tensors import state_digest, tensor_digest
 from cilbench.engine.training import set_modes
 from cilbench.methods import Batch, Method, Train
 from cilbench.protocols.values import digest
@@ -51,7 +52,7 @@ class _Trace(TorchDispatchMode):
         return result
 
     def _origin(self, tensor: Tensor) -> object:
-        return self.origins.get(tensor) or _content(tensor)
+        return self.origins.get(tensor) or tensor_digest(tensor)
 
 
 def stage_key(method: Method[Any], stage_index: int, batch: Batch, *conditions: object) -> str | None:
@@ -59,7 +60,7 @@ def stage_key(method: Method[Any], stage_index: int, batch: Batch, *conditions: 
 
     None for a loss that changes plain attributes, which the stored weights would not bring back.
     """
-    state = {name: _content(tensor) for name, tensor in method.state_dict().items()}
+    state = state_digest(method)
     trial = copy.deepcopy(method)
     stage = trial.stages(method.task)[stage_index]
     assert isinstance(stage, Train)
@@ -80,8 +81,3 @@ def stage_key(method: Method[Any], stage_index: int, batch: Batch, *conditions: 
 def _plain_attributes(method: Method[Any]) -> list[tuple[str, str]]:
     pairs = (pair for module in method.modules() for pair in vars(module).items())
     return [(name, repr(value)) for name, value in pairs if name not in _MODULE_INTERNALS]
-
-
-def _content(tensor: Tensor) -> str:
-    values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    return f"{tensor.dtype}{tuple(tensor.shape)}{hashlib.sha256(values.data).hexdigest()}"

@@ -20,10 +20,12 @@ def set_modes(method: nn.Module, stage: Train) -> list[nn.Parameter]:
     """Freeze all that the stage does not name, and return what it trains."""
     trains = [method] if stage.trains is None else stage.trains
     tracks = trains if stage.updates_batch_norm is None else stage.updates_batch_norm
-    trained, tracking = ({part for module in modules for part in module.modules()} for modules in (trains, tracks))
+    trained, tracking, frozen = (
+        {part for module in modules for part in module.modules()} for modules in (trains, tracks, stage.freezes)
+    )
     method.requires_grad_(False)
     for module, role in with_roles(method):
-        is_student = role is not Role.TEACHER
+        is_student = role is not Role.TEACHER and module not in frozen
         module.training = is_student and module in (tracking if isinstance(module, _NormBase) else trained)
         if is_student and module in trained:
             for parameter in module.parameters(recurse=False):

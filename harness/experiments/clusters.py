@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cilbench.engine.run import Job, record_failure
+from cilbench.engine.job import Job
+from cilbench.engine.run import record_failure
 from cilbench.experiments.experiment import Experiment
 from cilbench.experiments.worker import work
 from cilbench.protocols.errors import Failure, Stopped, UsageError

@@ -6,7 +6,8 @@ from importlib.util import find_spec
 
 from filelock import Timeout
 
-from cilbench.engine.run import Job, execute
+from cilbench.engine.job import Job
+from cilbench.engine.run import execute
 from cilbench.experiments.clusters import on_ray, on_slurm
 from cilbench.experiments.experiment import Experiment
 from cilbench.experiments.planning import Plan

@@ -57,6 +57,7 @@ class Experiment(Frozen):
     budget_mb: PositiveFloat | None = None
     count: Count = "total"
     backbone: str | None = None
+    weights: Path | None = None
     augment: Augment | None = None
     cache_side: Annotated[int, Field(ge=LARGE_SIDE)] | None = None
     epochs_scale: float = Field(default=1, gt=0, le=1000)
@@ -83,6 +84,9 @@ class Experiment(Frozen):
             raise unknown("option", name, cls.model_fields)
         if any(name in options for name in MEMORY_OPTIONS):
             values = {name: value for name, value in values.items() if name not in MEMORY_OPTIONS}
+        if "set" in options and "tuned" in values:  # a method whose settings are changed by hand is no longer as tuned
+            touched = {setting.partition(".")[0] for setting in assignments(options["set"])}
+            values["tuned"] = [name for name in listed(values["tuned"]) if name not in touched]
         for name in ("set", "slurm"):
             if isinstance(values.get(name), dict | list) and name in options:
                 options[name] = assignments(values[name]) | assignments(options[name])
@@ -112,7 +116,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UsageError(f"cannot read the config file {path}: {error}") from None
     values = {name.replace("-", "_"): value for name, value in values.items()}
     # Paths in a file are relative to the file.
-    for name in ("data", "out"):
+    for name in ("data", "out", "weights"):
         if isinstance(values.get(name), str):
             values[name] = path.parent / Path(values[name]).expanduser()
     if "methods" in values:

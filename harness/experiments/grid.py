@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from cilbench.engine.run import Job
+from cilbench.engine.job import Job
 from cilbench.experiments.executors import executor_for
 from cilbench.experiments.jobs import make_jobs
 from cilbench.experiments.planning import Plan
@@ -31,6 +31,10 @@ def run_plans(plans: Sequence[Plan]) -> list[list[Record]]:
     records = {key: record for key, job in distinct.items() if (record := job.finished_record())}
     if records:
         log.info("%d of %d runs are already finished", len(records), len(distinct))
+    for key, record in records.items():
+        if distinct[key].setup.method.tuned and not record.setup.method.tuned:  # tuning chose what had been run before
+            records[key] = record.model_copy(update={"setup": distinct[key].setup})
+            records[key].save(distinct[key].folder)
     pending = [job for key, job in distinct.items() if key not in records]
     with mirroring(experiment.tracking_uri, experiment.folder, [job.folder for job in distinct.values()]):
         if pending:

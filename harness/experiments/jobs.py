@@ -1,21 +1,22 @@
 """Turns plans into jobs: fetches and decodes the data, and fixes everything that a result depends on."""
 
 import logging
-import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
 
-import tomli_w
 import torch
 
 from cilbench.data.source import Source
 from cilbench.data.store import Store, build_store
 from cilbench.engine.code_digest import method_digest
 from cilbench.engine.device import default_precision, pick_device
-from cilbench.engine.run import Job
-from cilbench.experiments.experiment import Experiment, flag
+from cilbench.engine.job import Job
+from cilbench.experiments.experiment import Experiment
 from cilbench.experiments.planning import Plan, default_config, load_source
+from cilbench.experiments.pretrained import fetch_weights
+from cilbench.experiments.repeating import absolute_reference, command_for, config_for
 from cilbench.protocols.errors import UsageError
 from cilbench.protocols.limits import MAX_RUNS, check_limit
 from cilbench.reporting.records import DataSetup, MethodSetup, Precision, Setup
@@ -30,6 +31,7 @@ def make_jobs(plans: Sequence[Plan]) -> list[list[Job]]:
     device, precision = _hardware(experiment)
     work = [sum(s.images * s.recipe.epochs for task in plan.tasks for s in task.stages if s.recipe) for plan in plans]
     stores: dict[str, tuple[Source, Path]] = {}
+    fetched = cache(fetch_weights)
     jobs = []
     for plan, images in zip(plans, work, strict=True):
         dataset = plan.protocol.dataset
@@ -38,7 +40,12 @@ def make_jobs(plans: Sequence[Plan]) -> list[list[Job]]:
             stores[dataset] = source, build_store(source, plan.protocol)
         if plan.is_saturated:
             log.warning("%s is saturated: its exemplar memory holds all of the training images", plan.kind.name)
-        jobs.append(list(_jobs(plan, *stores[dataset], device, precision, images)))
+        weights = None
+        if pretrained := plan.protocol.pretrained:
+            weights = fetched(plan.protocol.backbone, experiment.weights)
+            pinned = {"pretrained": pretrained.model_copy(update={"weights": weights.stem})}
+            plan = replace(plan, protocol=plan.protocol.model_copy(update=pinned))
+        jobs.append(list(_jobs(plan, *stores[dataset], weights, device, precision, images)))
     try:
         experiment.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -56,7 +63,7 @@ def _hardware(experiment: Experiment) -> tuple[torch.device, Precision]:
 
 
 def _jobs(
-    plan: Plan, source: Source, store: Path, device: torch.device, precision: Precision, work: int
+    plan: Plan, source: Source, store: Path, weights: Path | None, device: torch.device, precision: Precision, work: int
 ) -> Iterator[Job]:
     experiment, kind = plan.experiment, plan.kind
     settings, defaults = plan.config.settings(), default_config(kind, plan.protocol).settings()
@@ -90,58 +97,13 @@ def _jobs(
         )
         yield Job(
             setup=setup,
-            method_reference=_absolute(plan.reference),
+            method_reference=absolute_reference(plan.reference),
             store=store,
+            weights=weights,
             out=experiment.folder,
             device="cuda" if device.type == "cuda" else "cpu",
             class_names=tuple(source.class_names[label] for label in plan.order(seed)),
-            command=_command(plan, setup),
-            config_toml=_config_toml(plan, setup),
+            command=command_for(plan, setup),
+            config_toml=config_for(plan, setup),
             work=work,
         )
-
-
-def _absolute(reference: str) -> str:
-    return str(Path(reference).expanduser().absolute()) if ".py:" in reference else reference
-
-
-def _options(plan: Plan, setup: Setup) -> dict[str, Any]:
-    """The options that single this run out, where they are not the defaults."""
-    shown = {"order_seed", "data", "validation", "precision", "backbone", "augment", "cache_side", "epochs_scale"}
-    options = {"methods": plan.reference, "protocol": setup.protocol.name, "seeds": setup.seed}
-    options |= plan.experiment.model_dump(mode="json", include=shown, exclude_defaults=True)
-    if rule := setup.protocol.exemplars:
-        options["epc" if rule.per == "class" else "memory_total"] = rule.count
-    return options
-
-
-def _command(plan: Plan, setup: Setup) -> str:
-    words = ["cilbench", "run"]
-    for name, value in _options(plan, setup).items():
-        words += [flag(name)] if value is True else [flag(name), str(value)]
-    for name, value in setup.method.changed.items():
-        words += [
-            "--set",
-            f"{setup.method.name}.{name}={','.join(map(str, value)) if isinstance(value, list) else value}",
-        ]
-    return shlex.join(words)
-
-
-def _config_toml(plan: Plan, setup: Setup) -> str:
-    """Spells out the defaults too, so that the file repeats the run even after they change."""
-    method, protocol = setup.method, setup.protocol
-    options = _options(plan, setup) | {"methods": [_absolute(plan.reference)], "seeds": [setup.seed]}
-    options |= {"backbone": protocol.backbone, "augment": protocol.augment, "precision": setup.precision}
-    if plan.experiment.data:
-        options["data"] = str(plan.experiment.data.expanduser().absolute())
-    if method.tuned:
-        options["tuned"] = [method.name]
-    return tomli_w.dumps(options | {"set": settings_table({method.name: method.settings})})
-
-
-def settings_table(settings: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """For TOML, which has no null."""
-    return {
-        method: {name: "none" if value is None else value for name, value in own.items()}
-        for method, own in settings.items()
-    }

@@ -12,8 +12,9 @@ from cilbench.data.source import Source
 from cilbench.data.store import natural_side
 from cilbench.engine.preview import TaskPreview, preview
 from cilbench.experiments.experiment import Experiment
+from cilbench.experiments.pretrained import for_timm
 from cilbench.methods import MethodConfig, Protocol
-from cilbench.methods.parts.backbones import backbone_dim
+from cilbench.methods.parts.backbones import TIMM, backbone_dim
 from cilbench.methods.registry import MethodType, find_method
 from cilbench.protocols.datasets import CUSTOM, DATASETS, custom_dataset
 from cilbench.protocols.errors import UsageError, first_problem, unknown
@@ -108,7 +109,7 @@ def make_plans(experiment: Experiment) -> list[Plan]:
 
 def default_config(kind: MethodType, protocol: Protocol) -> MethodConfig:
     try:
-        return kind.defaults(protocol)
+        return kind.defaults_on(protocol)
     except ValidationError as error:
         raise UsageError(f"the defaults of {kind.name} are not valid: {first_problem(error)}") from None
 
@@ -148,5 +149,9 @@ def _protocol(schedule: Schedule, experiment: Experiment, source: Source | None)
         or (experiment.memory_total and ExemplarRule(count=experiment.memory_total, per="total")),
     }
     protocol = standard.model_copy(update={name: value for name, value in changes.items() if value})
+    if protocol.backbone.startswith(TIMM):
+        return for_timm(protocol, experiment.weights)
+    if experiment.weights:
+        raise UsageError("--weights needs --backbone timm:NAME")
     backbone_dim(protocol.backbone, protocol.side)  # refuses an unknown one
     return protocol

@@ -10,7 +10,8 @@ from contextlib import suppress
 
 import torch
 
-from cilbench.engine.run import Job, record_failure
+from cilbench.engine.job import Job
+from cilbench.engine.run import record_failure
 from cilbench.experiments.experiment import Experiment
 from cilbench.reporting.records import Record, read_record
 

@@ -5,7 +5,8 @@ import signal
 import sys
 import threading
 
-from cilbench.engine.run import Job, execute
+from cilbench.engine.job import Job
+from cilbench.engine.run import execute
 from cilbench.messages import show_messages
 from cilbench.protocols.errors import Stopped
 from cilbench.reporting.records import Record

@@ -123,6 +123,8 @@ def _arena(members: list[Series]) -> Arena:
         for name in ("backbone", "augment", "cache_side")
         if getattr(protocol, name) != getattr(standard, name)
     ]
+    if protocol.pretrained:
+        departures.append(f"pre-trained weights {protocol.pretrained.weights[:8]}")
     if setup.epochs_scale != 1:
         departures.append(f"epochs {TIMES}{setup.epochs_scale:g}")
     if data.validation:

@@ -61,7 +61,12 @@ class Mirror:
     def _upload_run(self, folder: Path, record: Record) -> None:
         entities, setup = self.mlflow.entities, record.setup
         started = int(1000 * datetime.fromisoformat(record.started).timestamp())
-        run = self._run(setup.protocol.name, f"{setup.method.name} seed {setup.seed}", setup.key, started)
+        run = self._run(
+            setup.protocol.name + " (validation)" * setup.data.validation,
+            f"{setup.method.name} seed {setup.seed}",
+            setup.key,
+            started,
+        )
         run_id, tags, state = run.info.run_id, run.data.tags, f"{record.status} {record.started}"
         if tags.get(_STATE) == state and record.status != "running":
             return

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 RECORD_FILE = "record.json"
+TUNING_FOLDER = "tuning"
+"""Trials have an output folder of their own inside the user's, which keeps them out of its tables."""
 Precision = Literal["float32", "bf16"]
 
 

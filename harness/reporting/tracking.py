@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from cilbench.protocols.errors import Failure, UsageError
 from cilbench.reporting.mirror import Mirror
-from cilbench.reporting.records import run_folders
+from cilbench.reporting.records import TUNING_FOLDER, run_folders
 from cilbench.reporting.study_files import study_folders
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def how_to_view(given: str | None, out: Path) -> str | None:
 def sync(given: str | None, out: Path) -> int:
     """Upload whatever is missing, and return how many runs and studies MLflow now holds from `out`."""
     uri = tracking_uri(given, out)
-    folders = [*run_folders(out), *study_folders(out)]
+    folders = [*run_folders(out), *run_folders(out / TUNING_FOLDER), *study_folders(out)]
     if uri is None or not folders:
         raise UsageError(f"no runs in {out}" if uri else "sync needs a tracking URI, not none")
     mirror = Mirror(uri, out.absolute())
