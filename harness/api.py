@@ -15,7 +15,7 @@ from cilbench.methods.registry import MethodType, reference_to
 from cilbench.protocols.datasets import Augment
 from cilbench.protocols.memory import Count
 from cilbench.reporting.columns import COLUMNS
-from cilbench.reporting.records import Precision, Record, finished_records
+from cilbench.reporting.records import Compile, Precision, Record, finished_records
 
 __all__ = ["load", "results", "run"]
 
@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     out: str | Path
     device: Literal["auto", "cpu", "cuda"]
     precision: Precision
+    compile: Compile
     epc: int
     memory_total: int
     budget_mb: float

@@ -93,6 +93,16 @@ def test_bf16_on_cuda_agrees_with_float32_on_the_cpu(name):
 
 @needs_cuda
 @pytest.mark.cuda
+def test_cuda_graphs_learn_as_eager_steps_do(name):
+    if name not in ("create", "beef"):
+        pytest.skip("compiling every method takes too long")
+    options = {"protocol": "digits_b6_inc4", "device": "cuda", "epochs_scale": 0.3}
+    graphed, eager = (cilbench.run(name, compile=mode, out=mode, **options) for mode in ("graphs", "off"))
+    assert graphed["avg"][0] > eager["avg"][0] - 8
+
+
+@needs_cuda
+@pytest.mark.cuda
 def test_a_run_on_cuda_learns_as_on_the_cpu(name):
-    fast, plain = (cilbench.run(name, "digits_b4_inc2", device=device, epochs_scale=0.5) for device in ("cuda", "cpu"))
+    fast, plain = (cilbench.run(name, "digits_b6_inc4", device=device, epochs_scale=0.3) for device in ("cuda", "cpu"))
     assert fast["avg"][0] > plain["avg"][0] - 8

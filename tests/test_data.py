@@ -87,12 +87,13 @@ def test_arrays_as_people_keep_them(data, images, labels):
     "spell",
     [
         lambda lines: "\n".join(lines),
+        lambda lines: unicodedata.normalize("NFD", "\n".join(lines)),
         lambda lines: "\ufeff" + "\r\n".join(["My birds;;", "", *lines, ";;"]).replace(",", ";").replace("/", "\\"),
         lambda lines: "\n".join(["File Name, Class, Set", *(line.replace(",", ", ") for line in lines[:0:-1])]),
     ],
 )
 def test_csv_files_as_people_keep_them(spell):
-    root = write_folders("data", CLEAN)
+    root = write_folders("data", CLEAN, names="abé")
     lines = [f"{path.relative_to(root)},{path.parent.name},{path.parts[1]}" for path in sorted(root.rglob("*.png"))]
     (root / "list.csv").write_text(spell(["path,label,split", *lines]), newline="")
     assert_holds(root / "list.csv")

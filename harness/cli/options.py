@@ -43,6 +43,7 @@ _EXPERIMENT_OPTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "set": ("METHOD.NAME=VALUE", "Change a setting, as in create.beta=4. Repeatable."),
         "validation": ("", "Score on a fifth of the training images, not on the test set."),
         "precision": ("float32|bf16", "Default: bf16 on CUDA, else float32."),
+        "compile": ("off|kernels|graphs", "torch.compile each loss, or use CUDA graphs too. Default: off."),
         "cache_side": ("PIXELS", "Shrink large images to this short side in the cache."),
     },
     "Where": {

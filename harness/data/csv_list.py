@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,9 +47,13 @@ def _rows(path: Path) -> list[_Row]:
             raise UsageError(f"{path}, line {number}: no {'label' if values['path'] else 'path'}")
         if split not in TRAIN_NAMES + TEST_NAMES:
             raise UsageError(f"{path}, line {number}: the split is '{split}', not train, val or test")
-        row = _Row(path.parent / Path(cells[columns["path"]].replace("\\", "/")).expanduser(), values["label"], split)
-        if not row.path.is_file():
-            raise UsageError(f"{path}, line {number}: no such image: {row.path}")
+        written = values["path"].replace("\\", "/")
+        # The list and the disk may come from systems that spell accents differently.
+        spellings = [path.parent / Path(unicodedata.normalize(form, written)).expanduser() for form in ("NFC", "NFD")]
+        image = next(filter(Path.is_file, spellings), None)
+        if image is None:
+            raise UsageError(f"{path}, line {number}: no such image: {spellings[0]}")
+        row = _Row(image, values["label"], split)
         # An image listed on both sides would leak the test set into training.
         if rows.setdefault(row.path.resolve(), row) != row:
             raise UsageError(f"{path}, line {number}: {row.path.name} is listed before with another label or split")

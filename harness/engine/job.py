@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from cilbench.protocols.values import Frozen
-from cilbench.reporting.records import Record, Setup, read_record
+from cilbench.reporting.records import Compile, Record, Setup, read_record
 
 
 class Job(Frozen):
@@ -17,6 +17,7 @@ class Job(Frozen):
     weights: Path | None
     out: Path
     device: Literal["cpu", "cuda"]
+    compile: Compile
     class_names: tuple[str, ...]
     command: str
     config_toml: str

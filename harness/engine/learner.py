@@ -134,7 +134,7 @@ class Learner:
 
     def train_stage(self, stage: Train, state: StageState, seed: tuple[int, ...]) -> None:
         recipe, task = stage.recipe.scaled(self.setup.epochs_scale), self.method.task
-        trainer = Trainer(self.method, stage, recipe, self.train, state.rows, seed)
+        trainer = Trainer(self.method, stage, recipe, self.train, state.rows, seed, self.job.compile)
         if state.trainer:
             trainer.load_state_dict(state.trainer)
         images_per_step = len(state.rows) / trainer.steps_per_epoch
@@ -157,7 +157,7 @@ class Learner:
             batch = next(self.train.augmented(np.resize(state.rows, size), size, seed))
             images = self.train.images.fingerprint, state.rows.tolist(), self.train.labels[state.rows].tolist()
             conditions = self.protocol.model_dump(exclude={"base", "step", "exemplars"}), recipe.model_dump(), seed
-            arithmetic = self.setup.precision, self.device.type == "cpu" and torch.get_num_threads()
+            arithmetic = self.setup.precision, self.job.compile, self.device.type == "cpu" and torch.get_num_threads()
             state.key = stage_key(self.method, index, batch, images, conditions, arithmetic)
         if state.key is None:
             self.train_stage(stage, state, seed)

@@ -57,7 +57,9 @@ def _learn(job: Job, allow_bar: bool) -> Record:
     for leftover in (*folder.glob("*.partial"), folder / ERROR_FILE):
         leftover.unlink(missing_ok=True)
     with running_on(device, setup.protocol), showing_progress(setup.label, job.work, allow_bar) as progress:
-        record = job.new_record().model_copy(update={"environment": describe_environment(device)})
+        record = job.new_record().model_copy(
+            update={"environment": describe_environment(device) | {"compile": job.compile}}
+        )
         write_text(folder / "config.toml", job.config_toml)
         record.save(folder)
         kind = find_method(job.method_reference)

@@ -14,6 +14,7 @@ from cilbench.engine.device import seed_torch
 from cilbench.methods import Batch, Recipe, Train
 from cilbench.methods.roles import Role, with_roles
 from cilbench.protocols.errors import Diverged
+from cilbench.reporting.records import Compile
 
 
 def set_modes(method: nn.Module, stage: Train) -> list[nn.Parameter]:
@@ -44,13 +45,25 @@ class Trainer:
     """Can stop after any step and go on from its `state_dict` with the same result."""
 
     def __init__(
-        self, method: nn.Module, stage: Train, recipe: Recipe, feed: Feed, rows: np.ndarray, seed: Sequence[int]
+        self,
+        method: nn.Module,
+        stage: Train,
+        recipe: Recipe,
+        feed: Feed,
+        rows: np.ndarray,
+        seed: Sequence[int],
+        compile: Compile,
     ) -> None:
         self.loss, self.recipe, self.feed, self.seed = stage.loss, recipe, feed, seed
         self.rows = rows.repeat(2) if len(rows) == 1 else rows  # BatchNorm needs two: here, two views
         self.optimizer = make_optimizer(set_modes(method, stage), recipe)
         self.steps_per_epoch = len(batch_edges(len(self.rows), recipe.batch_size)) - 1
         self.steps_done = 0
+        self.compiled_loss = stage.loss
+        if compile != "off":
+            torch.compiler.reset()  # earlier stages' graphs would count against its limit of recompilations
+            mode = "reduce-overhead" if compile == "graphs" else None
+            self.compiled_loss = torch.compile(stage.loss, dynamic=False, mode=mode)
         self.sums: dict[str, Tensor] = {}
 
     def steps(self) -> Iterator[dict[str, float] | None]:
@@ -68,7 +81,8 @@ class Trainer:
                 yield None if self.steps_done % self.steps_per_epoch else self._end_epoch(epoch)
 
     def step(self, batch: Batch) -> None:
-        terms = self.loss(batch)
+        # An epoch's odd last batch does not repay a compilation of its own.
+        terms = (self.compiled_loss if len(batch.labels) == self.recipe.batch_size else self.loss)(batch)
         torch.stack(list(terms.values())).sum().backward()
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -13,7 +13,7 @@ from cilbench.protocols.limits import MAX_RUNS, check_limit
 from cilbench.protocols.memory import Count
 from cilbench.protocols.schedule import DEFAULT_SEED
 from cilbench.protocols.values import Frozen, flatten
-from cilbench.reporting.records import Precision
+from cilbench.reporting.records import Compile, Precision
 
 MEMORY_OPTIONS = ("epc", "memory_total", "budget_mb")
 
@@ -52,6 +52,7 @@ class Experiment(Frozen):
     out: Path = Path("results")
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Precision | None = None
+    compile: Compile = "off"
     epc: PositiveInt | None = None
     memory_total: PositiveInt | None = None
     budget_mb: PositiveFloat | None = None

@@ -102,6 +102,7 @@ def _jobs(
             weights=weights,
             out=experiment.folder,
             device="cuda" if device.type == "cuda" else "cpu",
+            compile=experiment.compile,
             class_names=tuple(source.class_names[label] for label in plan.order(seed)),
             command=command_for(plan, setup),
             config_toml=config_for(plan, setup),

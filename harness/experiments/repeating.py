@@ -19,7 +19,7 @@ def absolute_reference(reference: str) -> str:
 
 def conditions(experiment: Experiment) -> dict[str, Any]:
     """The options that bear on every method's results, where they are not the defaults."""
-    return experiment.model_dump(mode="json", include=_CONDITIONS | {"epochs_scale"}, exclude_defaults=True)
+    return experiment.model_dump(mode="json", include=_CONDITIONS | {"epochs_scale", "compile"}, exclude_defaults=True)
 
 
 def command_for(plan: Plan, setup: Setup) -> str:

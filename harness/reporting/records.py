@@ -23,6 +23,7 @@ RECORD_FILE = "record.json"
 TUNING_FOLDER = "tuning"
 """Trials have an output folder of their own inside the user's, which keeps them out of its tables."""
 Precision = Literal["float32", "bf16"]
+Compile = Literal["off", "kernels", "graphs"]
 
 
 class MethodSetup(Frozen):

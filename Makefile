@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SIX := create,beef,dsgd,pshd,fecam,pass
+MODULES := $(sort $(shell find harness methods protocols -type f -not -path '*/__pycache__/*'))
+
+.PHONY: demo test lint install wheels gpu-check reproduce
+
+demo: install
+	$(BIN)/cilbench run --methods $(SIX) --protocol digits_b0_inc2 --out results/demo
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p cilbench
+
+# A strict editable install links each file, which mypy needs, so it is redone when the list of files changes.
+INSTALLED := .venv/installed-$(firstword $(shell echo $(MODULES) | cksum))
+install: $(INSTALLED)
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e ".[dev]" --config-settings editable_mode=strict
+	rm -f .venv/installed-*
+	touch $@
+
+# The targets below run the tree as it is, with $(PYTHON)'s own PyTorch and no network: see docs/performance.md.
+TARGET_PYTHON ?= 3.12
+wheels:
+	$(PYTHON) -m pip download --quiet --dest wheels --only-binary=:all: --python-version $(TARGET_PYTHON) \
+		--platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 \
+		pydantic typer tabulate tomli-w platformdirs
+
+OFFLINE := PYTHONPATH=$(CURDIR)/build/offline PYTHONUNBUFFERED=1 MLFLOW_TRACKING_URI=none $(PYTHON)
+build/offline: $(MODULES) $(wildcard wheels/*.whl)
+	rm -rf $@ && mkdir -p $@/cilbench-0.0.dist-info
+	for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel $@; done
+	cp -R harness $@/cilbench && cp -R methods protocols $@/cilbench/
+	sed -n 's/^name = "\(.*\)"/Name: \1/p; s/^version = "\(.*\)"/Version: \1/p' pyproject.toml \
+		> $@/cilbench-0.0.dist-info/METADATA
+
+gpu-check: build/offline
+	$(OFFLINE) -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
+	$(OFFLINE) benchmarks/parts.py --device cuda
+	$(OFFLINE) benchmarks/gpu_epochs.py
+	$(OFFLINE) -m pytest tests/test_accelerators.py -m cuda --durations 5
+
+reproduce: build/offline
+	$(OFFLINE) benchmarks/reproduce.py $(if $(CIFAR),--cifar $(CIFAR)) $(if $(CUB),--cub $(CUB)) \
+		$(if $(MINUTES),--minutes $(MINUTES))

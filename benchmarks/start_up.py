@@ -1,0 +1,65 @@
+"""Commands that should answer at once, and the way to a run's first step.
+
+python benchmarks/start_up.py [CIFAR-100's path]
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from timing import header, row, timed, write_noise
+
+from cilbench.reporting.records import Record
+
+
+def seconds_to_first_step(data: Path, cache: Path) -> float:
+    """Until the first checkpoint inside a stage, which is made to follow every step. MLflow is on, as by default."""
+    with tempfile.TemporaryDirectory() as out:
+        words = [sys.executable, "-m", "cilbench", "run", "--methods", "create", "--protocol", "cifar100_b50_inc10"]
+        environment = os.environ | {"CILBENCH_CACHE": str(cache), "CILBENCH_CHECKPOINT_SECONDS": "0"}
+        start = time.perf_counter()
+        process = subprocess.Popen([*words, "--data", data, "--out", out], env=environment, stderr=subprocess.DEVNULL)
+        # With the optimiser's momentum the file is twice the size of the model, which is about 51 MB.
+        while not any(path.stat().st_size > 80e6 for path in Path(out).glob("runs/*/*/checkpoint.pt")):
+            assert process.poll() is None, "the run ended early"
+            time.sleep(0.02)
+        seconds = time.perf_counter() - start
+        process.kill()
+        process.wait()
+    return seconds
+
+
+def copy_over_seeds(record: Record, out: Path, count: int) -> None:
+    for number in range(count):
+        method = record.setup.method.model_copy(update={"name": f"m{number % 20}", "title": f"M{number % 20}"})
+        setup = record.setup.model_copy(update={"seed": number // 20, "method": method})
+        setup.folder(out).mkdir(parents=True, exist_ok=True)
+        (setup.folder(out) / "record.json").write_text(record.model_copy(update={"setup": setup}).model_dump_json())
+
+
+def main() -> None:
+    header("command", "seconds")
+    row("--help", min(timed("--help").seconds for _ in range(3)))
+    row(
+        "memory, six methods on CIFAR-100",
+        timed("memory", "--methods", "create,beef,dsgd,pshd,fecam,pass", "--protocol", "cifar100_b50_inc10").seconds,
+    )
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        (record,) = timed("run", "--methods", "create", "--protocol", "digits_b0_inc1", "--epochs-scale", 0.01).records
+        for count in (1000, 10_000):
+            copy_over_seeds(record, scratch / "records", count)
+            row(f"table, {count:,} records of ten tasks", timed("table", out=scratch / "records").seconds)
+        data = Path(sys.argv[1]) if len(sys.argv) > 1 else write_noise(scratch / "noise.npz", 100, 500, 32)
+        for state in ("cold", "warm"):
+            row(
+                f"run on CIFAR-100, to the end of its first step, {state} cache",
+                seconds_to_first_step(data, scratch / "cache"),
+            )
+
+
+if __name__ == "__main__":
+    main()
