@@ -52,7 +52,8 @@ class Pass(Method[PassConfig]):
     def defaults(cls, protocol: Protocol) -> PassConfig:
         if protocol.dataset == "digits":
             recipe = _ADAM.but(epochs=20, milestones=(), batch_size=32)
-            return PassConfig(source=DIGITS_SOURCE, base=recipe, learn=recipe)
+            # At the published weights the small network cannot move, and learns no new class.
+            return PassConfig(source=DIGITS_SOURCE, base=recipe, learn=recipe, kd_weight=0.2, proto_weight=1)
         if protocol.has_small_images:
             return PassConfig(source="published for CIFAR-100")
         return PassConfig(

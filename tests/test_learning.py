@@ -11,8 +11,12 @@ def test_the_main_job_on_digits():
 
 
 @pytest.fixture(scope="module")
-def last(tmp_path_factory):
-    out = tmp_path_factory.mktemp("digits")
+def out(tmp_path_factory):
+    return tmp_path_factory.mktemp("digits")
+
+
+@pytest.fixture
+def last(out):
     return lambda method, **options: cilbench.run(method, "digits_b4_inc2", out=out, device="cpu", **options)["last"][0]
 
 
@@ -24,6 +28,10 @@ def test_methods_with_a_memory_keep_old_classes(method, last):
 @pytest.mark.parametrize("method", ["pass", "lwf"])
 def test_methods_without_one_beat_fine_tuning(method, last):
     assert last(method) >= last("finetune") + 20
+
+
+def test_pass_learns_new_classes(out):
+    assert cilbench.run("pass", "digits_b4_inc2", out=out, device="cpu")["new"][0] > 30
 
 
 def test_bf16_learns_as_well_as_float32(last):

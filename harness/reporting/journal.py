@@ -13,8 +13,9 @@ class Journal:
     def __init__(self, folder: Path, size: int = 0) -> None:
         """Keeps the first `size` bytes: what came after a checkpoint is about to happen again."""
         self.path = folder / JOURNAL_FILE
-        with self.path.open("ab") as file:
-            self.size = min(size, file.tell())
+        with self.path.open("a+b") as file:
+            file.seek(0)
+            self.size = file.read(size).rfind(b"\n") + 1  # a power cut may have left less, ending in mid-line
             file.truncate(self.size)
 
     def add(self, step: int, metrics: Mapping[str, float | None]) -> None:

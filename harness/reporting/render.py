@@ -28,7 +28,7 @@ _LATEX = str.maketrans(
 _LATEX_FILE = r"""%% Compiles as it is. A paper that loads booktabs can also \input it.
 \expandafter\ifx\csname @nodocument\endcsname\relax \let\cilbenchend\relax \else
   \documentclass{article} \usepackage{booktabs} \usepackage[paperwidth=%dmm, margin=10mm]{geometry}
-  \pagestyle{empty} \def\cilbenchend{\end{document}} \begin{document}
+  \pagestyle{empty} \renewcommand{\floatpagefraction}{0.99} \def\cilbenchend{\end{document}} \begin{document} \null
 \fi
 %s\cilbenchend
 """
@@ -81,7 +81,12 @@ def latex(table: Table) -> str:
     for number, row in enumerate(table.rows):
         lines += [r"\midrule"] * (number > 0 and number == table.rule_before)
         lines.append(line([_marked(cell, escape, r"\textbf{%s}", r"\underline{%s}") for cell in row]))
-    top = [r"\begin{table}[t]", r"\centering", rf"\caption{{{escape(table.caption)}}}"]
+    top = [
+        r"\begin{table}[t]",
+        r"\centering",
+        r"\setlength{\belowcaptionskip}{6pt}",
+        rf"\caption{{{escape(table.caption)}}}",
+    ]
     return "\n".join([*top, *lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
 
 
