@@ -4,12 +4,16 @@ import ast
 import inspect
 import sys
 import sysconfig
+from abc import ABC
 from collections.abc import Iterator
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
 from types import CodeType
+from typing import Generic
+
+from torch import nn
 
 from cilbench.protocols.values import digest
 
@@ -19,15 +23,14 @@ _INTERFACE = ("cilbench.methods", "cilbench.methods.registry")
 
 def method_digest(method: type, outside_only: bool = False) -> str:
     """Covers the modules that define the class and its bases, and those of their own that they import."""
-    classes = [
-        base for base in method.__mro__ if not base.__module__.startswith(("torch", "builtins", "abc", "typing"))
-    ]
+    classes = [base for base in method.__mro__ if base not in (*nn.Module.__mro__, ABC, Generic)]
     modules = {base.__module__ for base in classes}
     in_files = {name for name in modules if _file_of(name)}
     in_memory = [_bytecode(base) for base in classes if base.__module__ not in in_files]
     sources = _sources(in_files, own=tuple({name.split(".")[0] for name in in_files} - {"cilbench"}))
+    is_built_in = all(name.startswith("cilbench.") for name in modules)
     return digest(
-        method.__qualname__ if not outside_only or modules - _ours(modules) else None,
+        None if outside_only and is_built_in else method.__qualname__,
         in_memory,
         sorted(text for name, text in sources.items() if not (outside_only and name.startswith("cilbench."))),
     )[:12]
@@ -35,10 +38,6 @@ def method_digest(method: type, outside_only: bool = False) -> str:
 
 def modules_digest(*names: str) -> str:
     return digest([_parsed(path, path.read_bytes())[0] for path in map(_file_of, names) if path])[:12]
-
-
-def _ours(modules: set[str]) -> set[str]:
-    return {name for name in modules if name.startswith("cilbench.")}
 
 
 def _sources(modules: set[str], own: tuple[str, ...]) -> dict[str, str]:

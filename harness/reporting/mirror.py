@@ -24,6 +24,7 @@ _ENVIRONMENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
 }
+_OPENS_AS_MODEL_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
 _KEY, _LINES, _STATE = "cilbench.key", "cilbench.journal_lines", "cilbench.state"
 
@@ -110,7 +111,7 @@ class Mirror:
         if experiment is None:
             # Without a server MLflow would put artifacts in whatever folder the command ran from.
             artifacts = (self.out / "mlartifacts").as_uri() if self.uri.startswith("sqlite") else None
-            experiment_id = self.client.create_experiment(experiment_name, artifacts)
+            experiment_id = self.client.create_experiment(experiment_name, artifacts, _OPENS_AS_MODEL_TRAINING)
         else:
             experiment_id = experiment.experiment_id
             if experiment.lifecycle_stage == "deleted":  # MLflow keeps its name taken
