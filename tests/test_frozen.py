@@ -45,14 +45,19 @@ def test_ranpac(monkeypatch):
     close(method.weight.T, [[0.116338, -0.034779], [-0.001226, 0.101270], [0.128866, 0.073675]])
 
 
-def test_acil():
+@pytest.mark.parametrize("indefinite", [False, True])
+def test_acil(indefinite, monkeypatch):
+    monkeypatch.setattr("cilbench.methods.parts.ridge._COLUMNS_AT_ONCE", 1)
+    if indefinite:
+        monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda _: (None, True))
     tasks = [([[1, 0], [2, 1], [0, 1]], [0, 0, 1]), ([[1, 3]], [2])]
     method = fitted("acil", "custom_b2_inc1", tasks, [[1, 0], [0, 1]], width=2)
     close(method.weight.T, [[0.662608, -0.117069, -0.091314], [-0.208382, 0.142824, 0.311402]])
 
 
 @pytest.mark.parametrize("width", [5, 60])
-def test_held_out_errors_agree_with_scikit_learn(width):
+def test_held_out_errors_agree_with_scikit_learn(width, monkeypatch):
+    monkeypatch.setattr("cilbench.methods.parts.ridge._COLUMNS_AT_ONCE", 2)
     torch.manual_seed(0)
     hidden, targets = torch.rand(30, width).double(), torch.rand(30, 3).double()
     fits = [Ridge(ridge, fit_intercept=False).fit(hidden[:24], targets[:24]) for ridge in (0.1, 10)]

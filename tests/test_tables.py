@@ -15,7 +15,9 @@ from support import ROOT
 from cilbench.protocols.memory import ExemplarRule
 from cilbench.reporting.comparison import comparison_table
 from cilbench.reporting.records import finished_records
+from cilbench.reporting.render import latex as to_latex
 from cilbench.reporting.render import save_table
+from cilbench.reporting.table import Table, cells
 
 AWKWARD = r"=a_b & 5% $x$ #1 \end <i>y</i> {z} ~^ | [k] *"
 
@@ -33,6 +35,12 @@ def test_best_is_bold_and_second_underlined(cli):
     ]
     assert "**40.00**" not in cli("table --format markdown --columns forgetting").out
     assert "**20.00**" in cli("table --format markdown --columns forgetting").out
+
+
+def test_latex_dashes():
+    table = Table(["a--b", "x"], [cells("nme-cr", "-1.50 [-2.00, -1.00]")], "", [])
+    assert r"a-{}-b & x \\" in to_latex(table)
+    assert r"nme-cr & $-$1.50 {[}$-$2.00, $-$1.00{]} \\" in to_latex(table)
 
 
 def test_seeds_are_averaged_and_paired(cli):

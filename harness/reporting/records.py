@@ -1,5 +1,6 @@
 """`record.json`, the truth about a run. Metrics, tables, plots and MLflow all derive from it."""
 
+import gc
 import json
 import logging
 from collections.abc import Iterator, Sequence
@@ -178,7 +179,14 @@ def run_folders(out: Path) -> Iterator[Path]:
 
 
 def finished_records(out: Path) -> list[Record]:
-    records = [record for record in map(read_record, run_folders(out)) if record]
+    # Records hold no cycles, and the collector would otherwise walk all those read so far, again and again.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        records = [record for record in map(read_record, run_folders(out)) if record]
+    finally:
+        if was_collecting:
+            gc.enable()
     if left_out := sum(record.status != "finished" for record in records):
         log.warning("left out %d failed or unfinished runs", left_out)
     return [record for record in records if record.status == "finished"]

@@ -23,7 +23,7 @@ _LATEX = str.maketrans(
     | {character: f"{{{character}}}" for character in "[]*"}  # after a line break they would be its options
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}", "\n": " "}
-    | {"±": r"$\pm$", TIMES: r"$\times$", "†": r"$^\dagger$", "Δ": r"$\Delta$", "λ": r"$\lambda$", MISSING: "--"}
+    | {"±": r"$\pm$", TIMES: r"$\times$", "†": r"$^\dagger$", "Δ": r"$\Delta$", "λ": r"$\lambda$"}
 )
 _LATEX_FILE = r"""%% Compiles as it is. A paper that loads booktabs can also \input it.
 \expandafter\ifx\csname @nodocument\endcsname\relax \let\cilbenchend\relax \else
@@ -47,8 +47,8 @@ def print_table(table: Table, format: Format) -> None:
 
 def save_table(table: Table, stem: Path) -> Path:
     """Writes the LaTeX file, whose path it returns, and Markdown, CSV and JSON beside it."""
-    widest = [max(len(text) for text in column) for column in zip(table.flat_headers(), *_texts(table), strict=True)]
-    paper_mm = max(210, 20 + sum(5 + 2 * width for width in widest))
+    widest = [max(len(text) for text in column) for column in zip(table.headers, *_texts(table), strict=True)]
+    paper_mm = max(210, 20 + sum(5 + 2 * width for width in widest) + sum(len(title) for title, _ in table.groups))
     files = {
         "tex": _LATEX_FILE % (paper_mm, latex(table)),
         "md": markdown(table),
@@ -62,7 +62,8 @@ def save_table(table: Table, stem: Path) -> Path:
 
 def latex(table: Table) -> str:
     def escape(text: str) -> str:
-        return re.sub(r"-(?=-)", "-{}", text).translate(_LATEX)
+        minus_signs = re.sub(r"(^|[ }])-(?=\d+\.\d)", r"\1$-$", text.translate(_LATEX))
+        return re.sub(r"-(?=-)", "-{}", minus_signs).replace(MISSING, "--")
 
     def line(texts: list[str]) -> str:
         return " & ".join(texts) + r" \\"

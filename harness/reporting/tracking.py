@@ -4,6 +4,8 @@ import logging
 import os
 import re
 import shlex
+import shutil
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -45,7 +47,8 @@ def how_to_view(given: str | None, out: Path) -> str | None:
     shown = without_credentials(uri, uri)
     if urlsplit(shown).scheme in ("http", "https"):
         return shown
-    return f"MLFLOW_DISABLE_TELEMETRY=true mlflow ui --backend-store-uri {shlex.quote(shown)}"
+    program = "mlflow" if shutil.which("mlflow") else str(Path(sys.executable).with_name("mlflow"))
+    return f"MLFLOW_DISABLE_TELEMETRY=true {shlex.join([program, 'ui', '--backend-store-uri', shown])}"
 
 
 def sync(given: str | None, out: Path) -> int:

@@ -1,10 +1,9 @@
 """CREATE's classifier: one small auto-encoder per class, stacked so that no step loops over classes."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cilbench.methods.parts.heads import appended, uniform
+from cilbench.methods.parts.heads import appended, uniform, wide_linear
 
 _VALUES_IN_CACHE = 2**20
 
@@ -22,7 +21,7 @@ class AutoEncoders(nn.Module):
 
     def encode(self, features: Tensor) -> Tensor:
         """Every class's latent of every feature: batch x classes x latent."""
-        return F.linear(features, self.encoders.flatten(0, 1)).tanh().unflatten(1, self.encoders.shape[:2])
+        return wide_linear(features, self.encoders.flatten(0, 1)).tanh().unflatten(1, self.encoders.shape[:2])
 
     def score(self, features: Tensor, latents: Tensor) -> Tensor:
         """Minus a tenth of each class's L1 reconstruction error."""

@@ -11,6 +11,14 @@ def uniform(*shape: int, bound: float) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound)
 
 
+def wide_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` for large layers. On a CPU it runs as a convolution: oneDNN is twice as fast as MKL on AMD cores."""
+    if not inputs.is_cpu:
+        return F.linear(inputs, weight, bias)
+    as_pixels = inputs.contiguous()[None, None].permute(0, 3, 1, 2)
+    return F.conv2d(as_pixels, weight[:, :, None, None], bias)[0, :, 0].T
+
+
 def appended(old: Tensor, new: Tensor) -> nn.Parameter:
     return nn.Parameter(torch.cat([old.detach(), new]))
 

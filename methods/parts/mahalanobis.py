@@ -5,9 +5,12 @@ import logging
 import torch
 from torch import Tensor
 
+from cilbench.methods.parts.heads import wide_linear
+
 log = logging.getLogger(__name__)
 
 _VALUES_AT_ONCE = 2**21
+_BAND = 128
 
 
 def shrink(covariance: Tensor, gamma1: float, gamma2: float, skip_zeros: bool = True) -> Tensor:
@@ -40,7 +43,15 @@ def whitener(points: Tensor, gamma1: float, gamma2: float, passes: int) -> Tenso
 
 
 def squared_distances(points: Tensor, centres: Tensor, whiteners: Tensor) -> Tensor:
-    """Points x classes, in blocks of classes that stay in the cache."""
-    together = max(1, _VALUES_AT_ONCE // points.numel())
-    blocks = zip(centres.split(together), whiteners.split(together), strict=True)
-    return torch.cat([((points - centre[:, None]) @ matrix).square_().sum(2) for centre, matrix in blocks]).T
+    """Points x classes. A whitener is upper triangular, so each band of its columns reads only the features before."""
+    dim, distances = points.shape[1], points.new_zeros(len(points), len(centres))
+    together = max(1, _VALUES_AT_ONCE // (len(points) * min(dim, _BAND)))
+    for start in range(0, dim, _BAND):
+        end = start + _BAND
+        leading = points[:, :end].contiguous()
+        for first in range(0, len(centres), together):
+            block = slice(first, first + together)
+            rows = whiteners[block, :end, start:end].mT
+            whitened = wide_linear(leading, rows.flatten(0, 1), -(rows @ centres[block, :end, None]).flatten())
+            distances[:, block] += torch.linalg.vector_norm(whitened.unflatten(1, rows.shape[:2]), dim=2).square()
+    return distances

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _RIDGES = [10.0**power for power in range(-8, 9)]
 _ROWS_AT_ONCE = 4096
+_COLUMNS_AT_ONCE = 512
 _MOST_ROWS_TO_CHOOSE_ON = 20_000
 
 
@@ -66,7 +67,7 @@ class RidgeMethod(FrozenMethod[RidgeConfig]):
         targets = F.one_hot(labels, self.task.classes).double()
         for rows, own_targets in zip(features.split(_ROWS_AT_ONCE), targets.split(_ROWS_AT_ONCE), strict=True):
             hidden = self.expand(rows)
-            self.gram.addmm_(hidden.T, hidden)
+            add_gram(self.gram, hidden)
             self.class_sums.addmm_(own_targets.T, hidden)
         if self.config.ridge is None and len(labels) > 1:
             shuffled = torch.randperm(len(labels), device=labels.device)[:_MOST_ROWS_TO_CHOOSE_ON]
@@ -80,20 +81,34 @@ class RidgeMethod(FrozenMethod[RidgeConfig]):
         factor, failed = torch.linalg.cholesky_ex(system)
         # A ridge below the Gram matrix's rounding error leaves it indefinite.
         sums = self.class_sums.T
-        self.weight.copy_((torch.linalg.solve(system, sums) if failed else torch.cholesky_solve(sums, factor)).T)
+        self.weight.copy_(
+            (
+                torch.linalg.ldl_solve(*torch.linalg.ldl_factor(system), sums)
+                if failed
+                else torch.cholesky_solve(sums, factor)
+            ).T
+        )
 
     def classify(self, features: Tensor) -> Tensor:
         return F.linear(self.expand(features), self.weight).float()
 
 
+def add_gram(gram: Tensor, rows: Tensor) -> Tensor:
+    """Adds rows^T rows in place, but only to the lower triangle: the decompositions read no more."""
+    for start in range(0, len(gram), _COLUMNS_AT_ONCE):
+        block = slice(start, start + _COLUMNS_AT_ONCE)
+        gram[start:, block].addmm_(rows[:, start:].T, rows[:, block])
+    return gram
+
+
 def held_out_errors(hidden: Tensor, targets: Tensor, ridges: list[float]) -> Tensor:
     """Each ridge's squared error on the last fifth of the rows when fitted on the rest, from one decomposition."""
-    cut = 4 * len(hidden) // 5
+    cut, width = 4 * len(hidden) // 5, hidden.shape[1]
     fitted, held = hidden[:cut], hidden[cut:]
-    if cut <= hidden.shape[1]:
-        values, vectors = torch.linalg.eigh(fitted @ fitted.T)
+    if cut <= width:
+        values, vectors = torch.linalg.eigh(add_gram(hidden.new_zeros(cut, cut), fitted.T))
         left, right = held @ fitted.T @ vectors, vectors.T @ targets[:cut]
     else:
-        values, vectors = torch.linalg.eigh(fitted.T @ fitted)
+        values, vectors = torch.linalg.eigh(add_gram(hidden.new_zeros(width, width), fitted))
         left, right = held @ vectors, vectors.T @ (fitted.T @ targets[:cut])
     return torch.stack([F.mse_loss(left @ (right / (values[:, None] + ridge)), targets[cut:]) for ridge in ridges])
