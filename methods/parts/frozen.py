@@ -39,5 +39,5 @@ class FrozenMethod(Method[FrozenConfigT]):
         return [Train("base", self.loss, base), statistics] if task.is_first and base else [statistics]
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        assert self.head
+        assert self.head is not None
         return {"ce": F.cross_entropy(self.head(self.backbone(batch.images)), batch.labels)}
