@@ -16,14 +16,13 @@ from cilbench.reporting.records import Record
 
 
 def seconds_to_first_step(data: Path, cache: Path) -> float:
-    """Until the first checkpoint inside a stage, which is made to follow every step. MLflow is on, as by default."""
+    """Until the run's first-task lock is taken, which the first step follows at once. MLflow is on, as by default."""
     with tempfile.TemporaryDirectory() as out:
         words = [sys.executable, "-m", "cilbench", "run", "--methods", "create", "--protocol", "cifar100_b50_inc10"]
-        environment = os.environ | {"CILBENCH_CACHE": str(cache), "CILBENCH_CHECKPOINT_SECONDS": "0"}
+        environment = os.environ | {"CILBENCH_CACHE": str(cache)}
         start = time.perf_counter()
         process = subprocess.Popen([*words, "--data", data, "--out", out], env=environment, stderr=subprocess.DEVNULL)
-        # With the optimiser's momentum the file is twice the size of the model, which is about 51 MB.
-        while not any(path.stat().st_size > 80e6 for path in Path(out).glob("runs/*/*/checkpoint.pt")):
+        while not any(Path(out).glob("first-tasks/*.lock")):
             assert process.poll() is None, "the run ended early"
             time.sleep(0.02)
         seconds = time.perf_counter() - start
@@ -56,7 +55,7 @@ def main() -> None:
         data = Path(sys.argv[1]) if len(sys.argv) > 1 else write_noise(scratch / "noise.npz", 100, 500, 32)
         for state in ("cold", "warm"):
             row(
-                f"run on CIFAR-100, to the end of its first step, {state} cache",
+                f"run on CIFAR-100, up to its first step, {state} cache",
                 seconds_to_first_step(data, scratch / "cache"),
             )
 

@@ -19,7 +19,7 @@ class Progress:
 
     def __init__(self, label: str, total: int, bar: progress.Progress | None) -> None:
         self.label, self.total, self.bar = label, total, bar
-        self.handle = bar.add_task(label, total=total, status="", left="") if bar else progress.TaskID(0)
+        self.handle = bar.add_task(label.split()[0], total=total, status="", left="") if bar else progress.TaskID(0)
         self.done = self.skipped = 0.0
         self.start = self.last_line = time.monotonic()
 
@@ -51,6 +51,7 @@ def showing_progress(label: str, total: int, allow_bar: bool) -> Iterator[Progre
         yield Progress(label, total, None)
         return
     columns = (
+        progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(bar_width=16),
         progress.TaskProgressColumn(),
         progress.TextColumn("{task.fields[left]} left  {task.fields[status]}", markup=False),

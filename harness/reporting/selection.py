@@ -15,6 +15,7 @@ def select(
     """In the order in which protocols and methods are named. Naming none takes all that have runs."""
     protocols = [Schedule.parse(name).name for name in protocols]
     records, figures = finished_records(out.expanduser()), published_figures() if published else []
+    records.sort(key=_natural_order)
     if not records and not figures:
         raise UsageError(f"no finished runs in {out}")
     if figures and records and not protocols:
@@ -36,6 +37,11 @@ def select(
     if not records and not figures:
         raise UsageError(f"no results in {out} for those methods on those protocols")
     return records, figures
+
+
+def _natural_order(record: Record) -> tuple[str, str, str, int, int]:
+    protocol, method, rule = record.setup.protocol, record.setup.method, record.setup.protocol.exemplars
+    return protocol.name, method.name, rule.per if rule else "", -rule.count if rule else 0, len(method.changed)
 
 
 def _place(name: str, order: Sequence[str]) -> int:
