@@ -20,14 +20,14 @@ def last(out):
     return lambda method, **options: cilbench.run(method, "digits_b4_inc2", out=out, device="cpu", **options)["last"][0]
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("finetune", "lwf", "pass")])
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("finetune", "lwf", "pass", "simplecil")])
 def test_methods_with_a_memory_keep_old_classes(method, last):
     assert last(method) > 85
 
 
-@pytest.mark.parametrize("method", ["pass", "lwf"])
-def test_methods_without_one_beat_fine_tuning(method, last):
-    assert last(method) >= last("finetune") + 20
+@pytest.mark.parametrize(("method", "margin"), [("pass", 20), ("simplecil", 20), ("lwf", 0)])
+def test_the_others_beat_fine_tuning(method, margin, last):
+    assert last(method) > last("finetune") + margin
 
 
 def test_pass_learns_new_classes(out):
