@@ -2,7 +2,7 @@
 
 from cilbench.methods.config import Recipe
 
-DIGITS_SOURCE = "none published; chosen on validation images of digits"
+DIGITS_SOURCE = "none published; ours for digits"
 DIGITS = Recipe(epochs=30, lr=0.02, batch_size=32)
 DIGITS_FROZEN = DIGITS.but(lr=0.002)
 """For a backbone that is frozen after the first task: a gentler rate keeps its features general."""
