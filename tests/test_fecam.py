@@ -80,5 +80,9 @@ def test_blocked_distances_equal_the_definition(dim):
     points, centres = torch.rand(900, dim).double(), torch.rand(9, dim).double()
     factors = torch.stack([whitener(torch.rand(20, dim), 1, 1, 2) for _ in centres])
     gaps = points - centres[:, None]
-    expected = (torch.linalg.solve(torch.stack(list(map(correlation, factors))), gaps.mT).mT * gaps).sum(2).T
+    # One matrix at a time: MKL's batched solver fails once the thread count has been set.
+    solved = torch.stack(
+        [torch.linalg.solve(correlation(own), gap.T).T for own, gap in zip(factors, gaps, strict=True)]
+    )
+    expected = (solved * gaps).sum(2).T
     torch.testing.assert_close(squared_distances(points, centres, factors), expected)

@@ -43,7 +43,8 @@ def running_on(device: torch.device, protocol: Protocol) -> Iterator[None]:
         with torch.random.fork_rng(devices=[torch.cuda.current_device()] if device.type == "cuda" else []):
             yield
     finally:
-        torch.set_num_threads(threads)
+        if torch.get_num_threads() != threads:  # setting it at all changes how MKL threads its solvers
+            torch.set_num_threads(threads)
 
 
 def _tune_for(device: torch.device) -> None:
