@@ -14,6 +14,7 @@ test: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p cilbench
 
 # A strict editable install links each file, which mypy needs, so it is redone when the list of files changes.
@@ -30,7 +31,7 @@ TARGET_PYTHON ?= 3.12
 wheels:
 	$(PYTHON) -m pip download --quiet --dest wheels --only-binary=:all: --python-version $(TARGET_PYTHON) \
 		--platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 \
-		pydantic typer tabulate tomli-w platformdirs
+		pydantic click tabulate tomli-w platformdirs
 
 OFFLINE := PYTHONPATH=$(CURDIR)/build/offline PYTHONUNBUFFERED=1 MLFLOW_TRACKING_URI=none $(PYTHON)
 build/offline: $(MODULES) $(wildcard wheels/*.whl)

@@ -11,8 +11,8 @@ from statistics import median
 
 from timing import header, row, timed, write_noise
 
-from cilbench.reporting.journal import read_journal
-from cilbench.reporting.records import run_folders
+from cilbench.records.journal import read_journal
+from cilbench.records.record import run_folders
 
 CASES = [
     # methods, protocol, classes, images per class, side, backbone

@@ -14,11 +14,13 @@ import torch
 from timing import header, row
 
 import cilbench
+from cilbench.engine.process import keep_freed_memory
 from cilbench.engine.training import Trainer
-from cilbench.reporting.records import read_record
+from cilbench.records.record import read_record
 
 
 def main() -> None:
+    keep_freed_memory()  # as the command line does
     spent = [0.0]
 
     def counted(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,13 +14,14 @@ from torch import nn
 
 from cilbench.data.feed import Feed
 from cilbench.data.store import Images
-from cilbench.engine.device import pick_device, running_on
+from cilbench.engine.conditions import Conditions
 from cilbench.engine.evaluation import best_classes
 from cilbench.engine.growth import build, grow
 from cilbench.engine.herding import herd
-from cilbench.experiments.experiment import Experiment
-from cilbench.experiments.planning import Plan, make_plans
+from cilbench.engine.process import keep_freed_memory, running_on
 from cilbench.methods import Batch, Method
+from cilbench.planning.options import Experiment
+from cilbench.planning.plans import Plan, make_plans
 
 Work = Callable[[], object]
 
@@ -41,9 +42,9 @@ def plan(method: str, protocol: str) -> Plan:
 
 
 def in_last_task(planned: Plan, device: torch.device) -> Method:
-    method = build(planned.kind, planned.config, planned.protocol, device, seed=0)
+    method = build(planned.kind, planned.config, planned.protocol, Conditions(0, device))
     for task in planned.protocol.tasks:
-        grow(method, task, device, "float32", seed=0)
+        grow(method, task, Conditions(0, device))
     return method
 
 
@@ -91,10 +92,11 @@ def parts(device: torch.device) -> Iterator[tuple[str, Callable[[], Work]]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", default="")
     arguments = parser.parse_args()
-    device = pick_device(arguments.device)
+    device = torch.device(arguments.device)
+    keep_freed_memory()
     print("| part | ms |\n|---|---:|")
     with running_on(device, plan("create", "cub_b0_inc20").protocol):
         for name, prepare in parts(device):

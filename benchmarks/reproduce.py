@@ -14,7 +14,7 @@ from pathlib import Path
 from timing import header, row
 
 from cilbench.protocols.published import Published, published_figures
-from cilbench.reporting.records import finished_records
+from cilbench.records.record import finished_records
 
 CIFAR = "cifar100_b50_inc10"
 ORDER = [

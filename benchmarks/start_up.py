@@ -12,7 +12,7 @@ from pathlib import Path
 
 from timing import header, row, timed, write_noise
 
-from cilbench.reporting.records import Record
+from cilbench.records.record import Record
 
 
 def seconds_to_first_step(data: Path, cache: Path) -> float:

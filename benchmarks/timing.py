@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cilbench.reporting.records import Record, finished_records
+from cilbench.records.record import Record, finished_records
 
 
 @dataclass(frozen=True)

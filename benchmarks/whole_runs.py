@@ -9,7 +9,7 @@ import sys
 
 from timing import header, row, timed
 
-from cilbench.methods.registry import method_names
+from cilbench.methods.core.registry import built_in_modules
 
 # The yardstick: eager, in PyTorch's default layout, in a fresh process so that no allocator setting of ours helps it.
 _YARDSTICK = """
@@ -22,7 +22,7 @@ print(statistics.median(timeit.repeat(lambda: backbone(images).sum().backward(),
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--methods", default=",".join(method_names()))
+    parser.add_argument("--methods", default=",".join(list(built_in_modules())))
     parser.add_argument("--protocol", default="custom_b10_inc5")
     parser.add_argument("--backbone", default="resnet32")
     parser.add_argument("--epochs-scale", default="0.1")

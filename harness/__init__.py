@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import cilbench.sources  # noqa: F401  It reads our files now, before anything else is imported from them.
 from cilbench.protocols.errors import Failure, UsageError
 
 if TYPE_CHECKING:

@@ -1,61 +1,33 @@
 """The Python interface, for notebooks and scripts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any
 
 import pandas as pd
 
-from cilbench.engine.classifier import load
-from cilbench.experiments.experiment import Experiment
-from cilbench.experiments.grid import raise_failures, run_plans
-from cilbench.experiments.planning import make_plans
+from cilbench.launch.grid import raise_failures, run_plans
 from cilbench.messages import show_messages
-from cilbench.methods.registry import MethodType, reference_to
-from cilbench.protocols.datasets import Augment
-from cilbench.protocols.memory import Count
+from cilbench.methods.core.registry import MethodType
+from cilbench.planning.options import Experiment
+from cilbench.planning.plans import make_plans
+from cilbench.predict import load
+from cilbench.records.record import Record, finished_records
 from cilbench.reporting.columns import COLUMNS
-from cilbench.reporting.records import Compile, Precision, Record, finished_records
+from cilbench.reuse.methods import reference_to
 
 __all__ = ["load", "results", "run"]
-
-
-class Options(TypedDict, total=False):
-    """The options of `cilbench run`, with underscores."""
-
-    seeds: int | Sequence[int]
-    order_seed: int
-    data: str | Path
-    config: str | Path
-    validation: bool
-    out: str | Path
-    device: Literal["auto", "cpu", "cuda"]
-    precision: Precision
-    compile: Compile
-    epc: int
-    memory_total: int
-    budget_mb: float
-    count: Count
-    backbone: str
-    weights: str | Path
-    augment: Augment
-    cache_side: int
-    epochs_scale: float
-    set: Mapping[str, Any]
-    tracking_uri: str
-    jobs: int
-    executor: Literal["local", "ray", "slurm"]
-    slurm: Mapping[str, Any]
 
 
 def run(
     methods: str | MethodType | Sequence[str | MethodType] | None = None,
     protocol: str | Sequence[str] | None = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> pd.DataFrame:
     """Do what `cilbench run` does, and return a row for each method, protocol and seed.
 
-    A mistake raises `UsageError` before any training. Failed runs raise `Failure` once the others have finished.
+    The options are the command line's, with underscores. A mistake raises `UsageError` before any training.
+    Failed runs raise `Failure` once the others have finished.
     """
     show_messages()
     if methods is not None and not isinstance(methods, str):

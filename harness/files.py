@@ -9,12 +9,25 @@ from uuid import uuid4
 
 import platformdirs
 
+from cilbench.protocols.errors import Failure
+
 
 def cache_folder(name: str) -> Path:
     root = os.environ.get("CILBENCH_CACHE") or platformdirs.user_cache_dir("cilbench")
-    folder = Path(root).expanduser().absolute() / name
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    return Path(root).expanduser().absolute() / name
+
+
+@contextmanager
+def filling(entry: Path) -> Iterator[None]:
+    """The right to write an entry of the cache. Reading needs none, so a filled cache may be read-only."""
+    from filelock import FileLock  # slow to import, and `table` has no use for it
+
+    try:
+        with FileLock(f"{entry}.lock"):
+            yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise Failure(f"cannot write to the cache at {entry}: {cause}; CILBENCH_CACHE names another folder") from error
 
 
 @contextmanager
@@ -32,6 +45,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())

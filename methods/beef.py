@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cilbench.methods import (
     Batch,
+    FromScratch,
     LinearHead,
     Method,
     MethodConfig,
@@ -23,13 +24,13 @@ from cilbench.methods import (
     training_only,
 )
 from cilbench.methods.parts.backbones import Branches, evaluating
-from cilbench.methods.parts.recipes import DIGITS, DIGITS_SOURCE
+from cilbench.methods.parts.recipes import unpublished
 
 
 class BeefConfig(MethodConfig):
-    base: Recipe = Recipe(epochs=200, lr=0.1)
-    expand: Recipe = Recipe(epochs=170, lr=0.1)
-    fuse: Recipe = Recipe(epochs=60, lr=0.05)
+    base: Recipe = FromScratch(epochs=200, lr=0.1)
+    expand: Recipe = FromScratch(epochs=170, lr=0.1)
+    fuse: Recipe = FromScratch(epochs=60, lr=0.05)
     tau: PositiveFloat = 1.7
     """Divides the old tasks' logits during expansion; larger favours old classes."""
     lambda_: NonNegativeFloat = 0.01
@@ -53,17 +54,17 @@ class Beef(Method[BeefConfig]):
 
     @classmethod
     def defaults(cls, protocol: Protocol) -> BeefConfig:
-        if protocol.dataset == "digits":
-            return BeefConfig(source=DIGITS_SOURCE, base=DIGITS, expand=DIGITS, fuse=DIGITS.but(lr=0.05))
+        if ours := unpublished("beef", protocol):
+            return BeefConfig(**ours)
         if protocol.has_small_images:
             return BeefConfig(source="published for CIFAR-100 B50 Inc10")
-        as_published = protocol.dataset == "imagenet100" and protocol.base > 0
+        as_published = (protocol.facts.family, protocol.classes) == ("ImageNet-100", 100) and protocol.base > 0
         batch_size = 512 if as_published else 128
         return BeefConfig(
             source="published for ImageNet-100 B50 Inc10" + ("" if as_published else ", at a constant batch of 128"),
-            base=Recipe(epochs=200, lr=0.1, batch_size=batch_size),
-            expand=Recipe(epochs=120, lr=0.1, batch_size=batch_size),
-            fuse=Recipe(epochs=60, lr=0.05, batch_size=batch_size),
+            base=FromScratch(epochs=200, lr=0.1, batch_size=batch_size),
+            expand=FromScratch(epochs=120, lr=0.1, batch_size=batch_size),
+            fuse=FromScratch(epochs=60, lr=0.05, batch_size=batch_size),
             tau=3,
             lambda_=0.1,
             shrink_batch=as_published,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from cilbench.methods import (
     Batch,
+    FromScratch,
     Method,
     MethodConfig,
     Pool,
@@ -24,7 +25,7 @@ from cilbench.methods import (
 from cilbench.methods.parts.autoencoders import AutoEncoders, own_class_similarity
 from cilbench.methods.parts.backbones import backbone_dim
 from cilbench.methods.parts.losses import confusion_reduction
-from cilbench.methods.parts.recipes import DIGITS, DIGITS_SOURCE
+from cilbench.methods.parts.recipes import unpublished
 
 
 class CreateConfig(MethodConfig):
@@ -99,7 +100,7 @@ class Create(Method[CreateConfig]):
 
 
 class _Published(NamedTuple):
-    dataset: str
+    family: str
     base: int
     step: int
     batch_size: int
@@ -120,31 +121,33 @@ _PUBLISHED = (
     _Published("ImageNet-100", 50, 10, 128, 0.001, None, 2),
     _Published("ImageNet-100", 50, 5, 128, 0.001, None, 2),
 )
+_PUBLISHED_SIZES = {"CIFAR-100": (120, 20, 32), "CUB-200": (170, 30, 32), "ImageNet-100": (120, 20, 64)}
+"""The epochs of `learn` and of `balance`, and the latent width."""
 
 
 def _defaults(protocol: Protocol) -> CreateConfig:
     # L_CR grows as 1 / classes while the range of the scores shrinks with the width, so the published lambda = 1,
     # set for 512 features and at least 10 classes, swamps the cross-entropy below either.
     is_narrow = backbone_dim(protocol.backbone, protocol.side) < 512
-    lambda_ = 0.025 if is_narrow else min(1, protocol.first_classes / 10)
-    if protocol.dataset == "digits":
-        balance = DIGITS.but(epochs=10, lr=0.005)
-        return CreateConfig(source=DIGITS_SOURCE, base=DIGITS, learn=DIGITS, balance=balance, lambda_=lambda_)
+    lambda_ = 0.025 if is_narrow else min(1.0, protocol.first_classes / 10)
+    if ours := unpublished("create", protocol):
+        return CreateConfig(**ours, lambda_=lambda_)
+    cause = "under 512 features" if is_narrow else "under 10 first classes"
+    return _published(protocol).departing(f"lambda {lambda_:g} for the published 1, with {cause}", lambda_=lambda_)
 
-    imagenet = protocol.dataset.startswith("imagenet")
-    dataset = "CIFAR-100" if protocol.has_small_images else "ImageNet-100" if imagenet else "CUB-200"
+
+def _published(protocol: Protocol) -> CreateConfig:
     row = min(
-        (row for row in _PUBLISHED if row.dataset == dataset and bool(row.base) == bool(protocol.base)),
+        (row for row in _PUBLISHED if row.family == protocol.facts.family and bool(row.base) == bool(protocol.base)),
         key=lambda row: abs(row.step - 100 * protocol.step / protocol.classes),
     )
-    learn_epochs, balance_epochs = (170, 30) if dataset == "CUB-200" else (120, 20)
+    learn_epochs, balance_epochs, latent = _PUBLISHED_SIZES[row.family]
     return CreateConfig(
-        source=f"published for {row.dataset} B{row.base} Inc{row.step}",
-        base=Recipe(epochs=200, lr=0.1, batch_size=row.batch_size),
-        learn=Recipe(epochs=learn_epochs, lr=row.learn_lr, batch_size=row.batch_size),
-        balance=Recipe(epochs=balance_epochs, lr=0.005, batch_size=row.batch_size),
+        source=f"published for {row.family} B{row.base} Inc{row.step}",
+        base=FromScratch(epochs=200, lr=0.1, batch_size=row.batch_size),
+        learn=FromScratch(epochs=learn_epochs, lr=row.learn_lr, batch_size=row.batch_size),
+        balance=FromScratch(epochs=balance_epochs, lr=0.005, batch_size=row.batch_size),
         slow_from_task=row.slow_from_task,
-        latent=64 if imagenet else 32,
-        lambda_=lambda_,
+        latent=latent,
         beta=row.beta,
     )

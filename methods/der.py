@@ -34,6 +34,7 @@ class Der(LinearMethod[DerConfig]):
     """Freeze the old backbones, add one for each task, and classify on all their features (Yan et al., CVPR 2021)."""
 
     title = "DER"
+    first_task = "der"
     tunable = {"aux_weight": Range(0.1, 10)}
 
     def build(self) -> None:

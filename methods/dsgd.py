@@ -28,6 +28,7 @@ class Dsgd(Der):
     """DER, keeping where random walks over the replayed samples lead (Fan et al., AAAI 2024)."""
 
     title = "DSGD"
+    first_task = "der"
     tunable = {"lambda": Range(0.04, 10), "gamma": Range(0.5, 5), "steps": Range(1, 5, log=False)}
     distils = True
     config: DsgdConfig

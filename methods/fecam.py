@@ -6,6 +6,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from cilbench.methods import (
+    FromScratch,
     Protocol,
     Range,
     Recipe,
@@ -15,11 +16,11 @@ from cilbench.methods import (
 from cilbench.methods.parts.frozen import FrozenConfig, FrozenMethod
 from cilbench.methods.parts.heads import CosineHead, by_class, with_rows
 from cilbench.methods.parts.mahalanobis import squared_distances, whitener
-from cilbench.methods.parts.recipes import DIGITS_FROZEN, DIGITS_SOURCE
+from cilbench.methods.parts.recipes import unpublished
 
 
 class FecamConfig(FrozenConfig):
-    base: Recipe | None = Recipe(epochs=200, lr=0.1)
+    base: Recipe | None = FromScratch(epochs=200, lr=0.1)
     beta: PositiveFloat = 0.5
     """The power that Tukey's transform raises features to."""
     gamma1: PositiveFloat = 1.0
@@ -37,6 +38,7 @@ class Fecam(FrozenMethod[FecamConfig]):
     """A backbone frozen after the first task, and a Mahalanobis distance per class (Goswami et al., NeurIPS 2023)."""
 
     title = "FeCAM"
+    frozen_features = True
     tunable = {"gamma1": Range(0.03, 30), "gamma2": Range(0.0, 3, log=False)}
 
     @classmethod
@@ -44,8 +46,8 @@ class Fecam(FrozenMethod[FecamConfig]):
         if protocol.pretrained:
             source = "published for a ViT on CIFAR-100"
             return FecamConfig(source=source, base=None, beta=1, gamma2=0, shrink_passes=1, normalise_first=True)
-        if protocol.dataset == "digits":
-            return FecamConfig(source=DIGITS_SOURCE, base=DIGITS_FROZEN)
+        if ours := unpublished("fecam", protocol):
+            return FecamConfig(**ours)
         return FecamConfig(source="published for CIFAR-100 and ImageNet-100")
 
     def build(self) -> None:

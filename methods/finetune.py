@@ -20,6 +20,7 @@ class FinetuneConfig(LinearConfig):
 class Finetune(LinearMethod[FinetuneConfig]):
     """The lower bound: train on the new classes and do nothing about the old."""
 
+    first_task = "linear"
     keeps = "no images"
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from cilbench.methods import (
     Batch,
     Fit,
+    FromScratch,
     LinearHead,
     Pool,
-    Protocol,
     Range,
     Recipe,
     Stage,
@@ -25,16 +25,15 @@ from cilbench.methods import (
     teacher_of,
     training_only,
 )
+from cilbench.methods.core.roles import predicting
 from cilbench.methods.parts.backbones import Backbone, Branches
 from cilbench.methods.parts.linear import LinearConfig, LinearMethod
-from cilbench.methods.parts.recipes import DIGITS
-from cilbench.methods.roles import predicting
 
 
 class FosterConfig(LinearConfig):
-    base: Recipe = Recipe(epochs=200, lr=0.1)
-    learn: Recipe = Recipe(epochs=170, lr=0.1)
-    compress: Recipe = Recipe(epochs=130, lr=0.1, weight_decay=0)
+    base: Recipe = FromScratch(epochs=200, lr=0.1)
+    learn: Recipe = FromScratch(epochs=170, lr=0.1)
+    compress: Recipe = FromScratch(epochs=130, lr=0.1, weight_decay=0)
     beta1: float = Field(default=0.96, ge=0, lt=1)
     """How strongly boosting corrects for the classes' sizes."""
     beta2: float = Field(default=0.97, ge=0, lt=1)
@@ -72,12 +71,8 @@ class Foster(LinearMethod[FosterConfig]):
     """Boost the frozen network with a second backbone, then distil both into one (Wang et al., ECCV 2022)."""
 
     title = "FOSTER"
+    first_task = "linear"
     tunable = {"beta1": Range(0.9, 0.99, log=False), "beta2": Range(0.9, 0.99, log=False)}
-
-    @classmethod
-    def defaults(cls, protocol: Protocol) -> FosterConfig:
-        config, compress = super().defaults(protocol), DIGITS.but(weight_decay=0)
-        return config.model_copy(update={"compress": compress}) if protocol.dataset == "digits" else config
 
     @property
     def scores_boosted(self) -> bool:

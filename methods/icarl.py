@@ -30,6 +30,7 @@ class Icarl(LinearMethod[IcarlConfig]):
     """Rehearsal with distillation, scored by the nearest mean of exemplars (Rebuffi et al., CVPR 2017)."""
 
     title = "iCaRL"
+    first_task = "linear"
     tunable = {"kd_weight": Range(0.1, 10)}
     headline: ClassVar[Literal["head", "nme"]] = "nme"
     distils = True

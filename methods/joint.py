@@ -15,7 +15,7 @@ from cilbench.methods import (
     Train,
     register,
 )
-from cilbench.methods.parts.recipes import DIGITS, DIGITS_SOURCE, SURVEY_BASE, SURVEY_SOURCE
+from cilbench.methods.parts.recipes import SURVEY_BASE, SURVEY_SOURCE, unpublished
 
 
 class JointConfig(MethodConfig):
@@ -30,8 +30,8 @@ class Joint(Method[JointConfig]):
 
     @classmethod
     def defaults(cls, protocol: Protocol) -> JointConfig:
-        if protocol.dataset == "digits":
-            return JointConfig(source=DIGITS_SOURCE, base=DIGITS)
+        if ours := unpublished("joint", protocol):
+            return JointConfig(**ours)
         return JointConfig(source=f"the first task's in {SURVEY_SOURCE}")
 
     def grow(self, task: Task) -> None:

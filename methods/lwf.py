@@ -5,6 +5,7 @@ from torch import Tensor
 
 from cilbench.methods import (
     Batch,
+    FromScratch,
     Range,
     Recipe,
     distillation,
@@ -16,7 +17,7 @@ from cilbench.methods.parts.recipes import SURVEY_BASE, survey_recipe
 
 
 class LwfConfig(LinearConfig):
-    base: Recipe = SURVEY_BASE.but(milestones=(60, 120, 160))
+    base: Recipe = FromScratch.like(SURVEY_BASE, milestones=(60, 120, 160))
     learn: Recipe = survey_recipe(250, 60, 120, 180, 220)
     kd_weight: NonNegativeFloat = 3.0
     """Weight of the distillation loss."""
@@ -29,6 +30,7 @@ class Lwf(LinearMethod[LwfConfig]):
     """Keep the previous network's outputs on the new images (Li and Hoiem, ECCV 2016)."""
 
     title = "LwF"
+    first_task = "linear"
     tunable = {"kd_weight": Range(0.1, 10)}
     keeps = "no images"
     distils = True

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cilbench.methods import (
+    FromScratch,
     LinearHead,
     Protocol,
     Recipe,
@@ -19,7 +20,7 @@ from cilbench.protocols.errors import UsageError
 
 
 class MemoConfig(DerConfig):
-    base: Recipe = Recipe(epochs=200, lr=0.1)
+    base: Recipe = FromScratch(epochs=200, lr=0.1)
     learn: Recipe = survey_recipe(170)
     trains_trunk: bool = True
     """Whether the shared layers keep training after the first task."""

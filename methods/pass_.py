@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from cilbench.methods import (
     Batch,
     Fit,
+    FromScratch,
     LinearHead,
     Method,
     MethodConfig,
@@ -22,9 +23,9 @@ from cilbench.methods import (
     teacher_of,
 )
 from cilbench.methods.parts.heads import by_class, with_rows
-from cilbench.methods.parts.recipes import DIGITS_SOURCE
+from cilbench.methods.parts.recipes import unpublished
 
-_ADAM = Recipe(epochs=101, lr=1e-3, batch_size=64, weight_decay=2e-4, optimizer="adam", milestones=(45, 90))
+_ADAM = FromScratch(epochs=101, lr=1e-3, batch_size=64, weight_decay=2e-4, optimizer="adam", milestones=(45, 90))
 
 
 class PassConfig(MethodConfig):
@@ -50,16 +51,14 @@ class Pass(Method[PassConfig]):
 
     @classmethod
     def defaults(cls, protocol: Protocol) -> PassConfig:
-        if protocol.dataset == "digits":
-            recipe = _ADAM.but(epochs=20, milestones=(), batch_size=32)
-            # At the published weights the small network cannot move, and learns no new class.
-            return PassConfig(source=DIGITS_SOURCE, base=recipe, learn=recipe, kd_weight=0.2, proto_weight=1)
+        if ours := unpublished("pass", protocol):
+            return PassConfig(**ours)
         if protocol.has_small_images:
             return PassConfig(source="published for CIFAR-100")
         return PassConfig(
             source="published for ImageNet-100",
-            base=Recipe(epochs=160, lr=0.1, batch_size=64, milestones=(80, 120, 150)),
-            learn=_ADAM.but(epochs=100),
+            base=FromScratch(epochs=160, lr=0.1, batch_size=64, milestones=(80, 120, 150)),
+            learn=FromScratch.like(_ADAM, epochs=100),
             temperature=1,
             batch_norm_momentum=0.1,
         )

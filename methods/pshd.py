@@ -29,6 +29,7 @@ class Pshd(Der):
     """DER, keeping the persistence diagrams of the replayed samples' neighbourhoods (Fan et al., NeurIPS 2024)."""
 
     title = "PsHD"
+    first_task = "der"
     tunable = {"lambda": Range(0.04, 10), "threshold": Range(0.5, 0.95, log=False)}
     distils = True
     config: PshdConfig

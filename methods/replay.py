@@ -19,5 +19,7 @@ class ReplayConfig(LinearConfig):
 class Replay(LinearMethod[ReplayConfig]):
     """Cross-entropy on the new classes and the exemplars, with no correction for their imbalance."""
 
+    first_task = "linear"
+
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         return self.base_loss(batch)

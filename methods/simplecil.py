@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cilbench.methods import (
+    FromScratch,
     Protocol,
     Recipe,
     Task,
@@ -13,14 +14,11 @@ from cilbench.methods import (
 )
 from cilbench.methods.parts.frozen import FrozenConfig, FrozenMethod
 from cilbench.methods.parts.heads import CosineHead, by_class, with_rows
-from cilbench.methods.parts.recipes import (
-    DIGITS_FROZEN,
-    DIGITS_SOURCE,
-)
+from cilbench.methods.parts.recipes import unpublished
 
 
 class SimpleCilConfig(FrozenConfig):
-    base: Recipe | None = Recipe(epochs=200, lr=0.01)
+    base: Recipe | None = FromScratch(epochs=200, lr=0.01)
 
 
 @register("simplecil")
@@ -28,13 +26,14 @@ class SimpleCil(FrozenMethod[SimpleCilConfig]):
     """A frozen backbone, and the cosine to each class's mean feature (Zhou et al., IJCV 2024)."""
 
     title = "SimpleCIL"
+    frozen_features = True
 
     @classmethod
     def defaults(cls, protocol: Protocol) -> SimpleCilConfig:
         if protocol.pretrained:
             return SimpleCilConfig(source="as published: it has no settings")
-        if protocol.dataset == "digits":
-            return SimpleCilConfig(source=DIGITS_SOURCE, base=DIGITS_FROZEN)
+        if ours := unpublished("simplecil", protocol):
+            return SimpleCilConfig(**ours)
         return SimpleCilConfig(source="PyCIL's, for training from scratch")
 
     def build(self) -> None:

@@ -22,6 +22,7 @@ class Wa(Icarl):
     """Rehearsal with distillation, then the new classes' weights scaled to match the old (Zhao et al., CVPR 2020)."""
 
     title = "WA"
+    first_task = "linear"
     headline = "head"
     config: WaConfig
 

@@ -1,10 +1,20 @@
 """Facts about each dataset, known without reading it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from cilbench.protocols.augmentation import (
+    Augment,
+    Augmentations,
+    Distortions,
+    added_to,
+    for_large_images,
+    for_small_images,
+)
+
 Colour = tuple[float, float, float]
-Augment = Literal["basic", "cutout", "autoaugment", "strong"]
+Family = Literal["digits", "CIFAR-100", "CUB-200", "ImageNet-100"]
+Interpolation = Literal["bilinear", "bicubic"]
 
 SMALL_SIDE = 64
 """Images up to this many pixels a side are trained on at their own size."""
@@ -25,13 +35,20 @@ class Dataset:
     side: int
     train_images: int
     test_images: int
+    family: Family
+    """The dataset whose training recipes the methods use on this one."""
     mean: Colour = (0.485, 0.456, 0.406)
     std: Colour = (0.229, 0.224, 0.225)
     backbone: str = "resnet18"
     large_base_backbone: str | None = None
     augment: Augment = "strong"
+    augmentations: Augmentations = field(default_factory=for_large_images)
+    smallest_crop: float = 0.08
+    """The least share of a large image's area that a training crop covers."""
+    test_interpolation: Interpolation = "bilinear"
     b0_memory_total: int | None = None
     archive: Archive | None = None
+    is_built_in: bool = False
     standard_schedules: tuple[str, ...] = ()
 
     def nominal_class_sizes(self) -> list[int]:
@@ -41,7 +58,8 @@ class Dataset:
 
 
 _CIFAR100 = Dataset(
-    "cifar100", "CIFAR-100", 100, 32, 50_000, 10_000,
+    "cifar100", "CIFAR-100", 100, 32, 50_000, 10_000, "CIFAR-100",
+    augmentations=for_small_images(32),
     mean=(0.5071, 0.4867, 0.4408),
     std=(0.2675, 0.2565, 0.2761),
     b0_memory_total=2000,
@@ -49,7 +67,8 @@ _CIFAR100 = Dataset(
     standard_schedules=("b0_inc5", "b0_inc10", "b0_inc20", "b50_inc5", "b50_inc10", "b50_inc50"),
 )  # fmt: skip
 _CIFAR10 = Dataset(
-    "cifar10", "CIFAR-10", 10, 32, 50_000, 10_000,
+    "cifar10", "CIFAR-10", 10, 32, 50_000, 10_000, "CIFAR-100",
+    augmentations=for_small_images(32),
     mean=(0.4914, 0.4822, 0.4465),
     std=(0.2023, 0.1994, 0.2010),
     b0_memory_total=2000,
@@ -57,7 +76,10 @@ _CIFAR10 = Dataset(
     standard_schedules=("b0_inc2",),
 )  # fmt: skip
 _CUB = Dataset(
-    "cub", "CUB-200", 200, LARGE_SIDE, 9_430, 2_358,
+    "cub", "CUB-200", 200, LARGE_SIDE, 9_430, 2_358, "CUB-200",
+    augmentations=added_to(Distortions(hole_fill=127), "fixmatch", hole=16),
+    smallest_crop=0.05,
+    test_interpolation="bicubic",
     mean=(0.0, 0.0, 0.0),
     std=(1.0, 1.0, 1.0),
     large_base_backbone="resnet18-fine",
@@ -67,19 +89,21 @@ _CUB = Dataset(
     standard_schedules=("b0_inc20", "b100_inc20"),
 )  # fmt: skip
 _IMAGENET100 = Dataset(
-    "imagenet100", "ImageNet-100", 100, LARGE_SIDE, 130_000, 5_000,
+    "imagenet100", "ImageNet-100", 100, LARGE_SIDE, 130_000, 5_000, "ImageNet-100",
     large_base_backbone="resnet18-fine",
     b0_memory_total=2000,
     standard_schedules=("b0_inc10", "b0_inc20", "b50_inc5", "b50_inc10"),
 )  # fmt: skip
 _IMAGENET1000 = Dataset(
-    "imagenet1000", "ImageNet-1000", 1000, LARGE_SIDE, 1_281_167, 50_000,
+    "imagenet1000", "ImageNet-1000", 1000, LARGE_SIDE, 1_281_167, 50_000, "ImageNet-100",
     large_base_backbone="resnet18-fine",
     b0_memory_total=20_000,
     standard_schedules=("b0_inc100", "b500_inc100"),
 )  # fmt: skip
 _DIGITS = Dataset(
-    "digits", "Digits", 10, 8, 1_437, 360,
+    "digits", "Digits", 10, 8, 1_437, 360, "digits",
+    augmentations=added_to(Distortions(shift=1, flip=False), "cifar10", hole=4),
+    is_built_in=True,
     mean=(0.305, 0.305, 0.305),
     std=(0.376, 0.376, 0.376),
     backbone="resnet8",
@@ -96,6 +120,9 @@ CUSTOM = "custom"
 
 
 def custom_dataset(classes: int, side: int, train_images: int, test_images: int) -> Dataset:
-    """The user's own data, normalised like CIFAR-100 if its images are small and like ImageNet if not."""
-    like = _CIFAR100 if side <= SMALL_SIDE else _IMAGENET1000
-    return Dataset(CUSTOM, "Custom", classes, side, train_images, test_images, like.mean, like.std, augment="basic")
+    """The user's own data. Small images are treated like CIFAR-100's; large ones like ImageNet's, on CUB's recipes."""
+    large = Dataset(CUSTOM, "Custom", classes, side, train_images, test_images, "CUB-200", augment="basic")
+    if side > SMALL_SIDE:
+        return large
+    like = _CIFAR100
+    return replace(large, family=like.family, mean=like.mean, std=like.std, augmentations=for_small_images(side))

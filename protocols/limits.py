@@ -6,6 +6,7 @@ MAX_CLASSES = 25_000
 MAX_PIXELS_PER_IMAGE = 80_000_000
 MAX_RUNS = 10_000
 MAX_EPOCHS = 100_000
+MAX_BUDGET_MB = 10**9
 
 
 def check_limit(count: int, limit: int, what: str) -> None:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from cilbench.protocols.values import Frozen
+from cilbench.protocols.values import Value
 
 MB = 2**20
 MB_NOTE = "1 MB = 1,048,576 bytes."
@@ -24,7 +24,7 @@ def image_bytes(side: int) -> int:
     return 3 * side * side
 
 
-class ExemplarRule(Frozen):
+class ExemplarRule(Value):
     """`count` exemplars for each class, or `count` shared equally by the classes seen."""
 
     count: PositiveInt
@@ -41,7 +41,7 @@ class ExemplarRule(Frozen):
         return f"{self.count:,} per class" if self.per == "class" else f"{self.count:,} in total"
 
 
-class Footprint(Frozen):
+class Footprint(Value):
     """What a method holds after a task."""
 
     params: int

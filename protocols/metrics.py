@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from cilbench.protocols.values import Frozen
+from cilbench.protocols.values import Value
 
 
-class Accuracy(Frozen):
+class Accuracy(Value):
     """One classifier's results after one task, on all classes seen and with no task label."""
 
     top1: float
@@ -16,7 +16,7 @@ class Accuracy(Frozen):
     by_task: tuple[float, ...]
 
 
-class Summary(Frozen):
+class Summary(Value):
     last: float
     avg: float
     forgetting: float | None

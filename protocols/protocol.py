@@ -1,21 +1,22 @@
 """A schedule with every condition resolved."""
 
 import math
-from typing import Literal, Self
+from typing import Self
 
-from cilbench.protocols.datasets import SMALL_SIDE, Augment, Colour, Dataset
+from cilbench.protocols.augmentation import Augment
+from cilbench.protocols.datasets import DATASETS, SMALL_SIDE, Colour, Dataset, Interpolation, custom_dataset
 from cilbench.protocols.memory import ExemplarRule
 from cilbench.protocols.schedule import Schedule, Task
-from cilbench.protocols.values import Frozen
+from cilbench.protocols.values import Value
 
 CROP_RATIOS = (3 / 4, 4 / 3)
 
 
-class Pretrained(Frozen):
+class Pretrained(Value):
     """What a pre-trained backbone brings with it, beside its normalisation."""
 
     input_side: int
-    interpolation: Literal["bilinear", "bicubic"]
+    interpolation: Interpolation
     test_crop: float
     """The share of a large image's short side that the central crop keeps."""
     weights: str = ""
@@ -41,7 +42,7 @@ class Protocol(Schedule):
         schedule.split(dataset.classes)
         total = None if schedule.base else dataset.b0_memory_total
         # At this size even the smallest and narrowest training crop is not enlarged.
-        lossless_side = math.ceil(dataset.side / math.sqrt(_smallest_crop(dataset.name) * CROP_RATIOS[0]))
+        lossless_side = math.ceil(dataset.side / math.sqrt(dataset.smallest_crop * CROP_RATIOS[0]))
         return cls(
             dataset=schedule.dataset,
             base=schedule.base,
@@ -70,14 +71,11 @@ class Protocol(Schedule):
         return self.pretrained.input_side if self.pretrained else self.side
 
     @property
-    def is_cub(self) -> bool:
-        return self.dataset.startswith("cub")
+    def facts(self) -> Dataset:
+        """For the user's own data, without the numbers of images."""
+        return DATASETS.get(self.dataset) or custom_dataset(self.classes, self.side, 0, 0)
 
     @property
-    def smallest_crop(self) -> float:
-        """The least share of a large image's area that a training crop covers."""
-        return _smallest_crop(self.dataset)
-
-
-def _smallest_crop(dataset: str) -> float:
-    return 0.05 if dataset.startswith("cub") else 0.08
+    def is_tiny(self) -> bool:
+        """Whether its operations are so small that sharing them out over cores costs more than doing them."""
+        return self.side <= 8 and self.backbone == "resnet8"

@@ -3,10 +3,10 @@
 import csv
 from importlib.resources import files
 
-from cilbench.protocols.values import Frozen
+from cilbench.protocols.values import Value
 
 
-class Published(Frozen):
+class Published(Value):
     method: str
     title: str
     protocol: str

@@ -8,7 +8,7 @@ from typing import Self
 
 from cilbench.protocols.datasets import CUSTOM, DATASETS
 from cilbench.protocols.errors import UsageError, unknown
-from cilbench.protocols.values import Frozen
+from cilbench.protocols.values import Value
 
 DEFAULT_SEED = 1993
 
@@ -30,7 +30,7 @@ class Task:
         return self.index == 0
 
 
-class Schedule(Frozen):
+class Schedule(Value):
     """`<dataset>_b<base>_inc<step>`. A first task as large as the others has `base` 0."""
 
     dataset: str
@@ -54,6 +54,10 @@ class Schedule(Frozen):
     @property
     def name(self) -> str:
         return f"{self.dataset}_b{self.base}_inc{self.step}"
+
+    @property
+    def is_custom(self) -> bool:
+        return self.dataset == CUSTOM
 
     @property
     def first_classes(self) -> int:

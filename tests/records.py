@@ -7,7 +7,7 @@ from support import protocol_of
 from cilbench.protocols.datasets import DATASETS
 from cilbench.protocols.memory import Footprint
 from cilbench.protocols.metrics import Accuracy
-from cilbench.reporting.records import DataSetup, MethodSetup, Record, Setup, TaskResult
+from cilbench.records.record import DataSetup, MethodSetup, Record, Setup, TaskResult
 
 
 def write_record(method, last, seed=1, protocol="cub_b100_inc100", title=None, code="c", changed=None, **changes):

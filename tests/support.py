@@ -9,16 +9,21 @@ import numpy as np
 import torch
 from PIL import Image
 
+import cilbench
+from cilbench.engine.conditions import Conditions
 from cilbench.engine.growth import build, grow
+from cilbench.engine.loop import TaskLoop
 from cilbench.methods import Protocol
-from cilbench.methods.registry import find_method, method_names
+from cilbench.methods.core.registry import built_in, built_in_modules
 from cilbench.protocols.datasets import DATASETS, custom_dataset
 from cilbench.protocols.schedule import Schedule
-from cilbench.reporting.records import finished_records
+from cilbench.records.record import finished_records
+from cilbench.reuse.first_tasks import unsaved_state
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
-METHODS = method_names()
+ON_CPU = Conditions(0, CPU)
+METHODS = list(built_in_modules())
 QUICK = "--backbone resnet8 --epochs-scale 0.01 --device cpu"
 
 
@@ -78,16 +83,15 @@ def protocol_of(name, classes=6, side=8, **changes):
 
 def grown(name, protocol, tasks, settings=None, device=CPU):
     """A method at the start of its last task, untrained."""
-    kind = find_method(name)
+    kind = built_in(name)
     method = build(
         kind,
         kind.defaults(protocol).overridden(settings or ({"width": 40} if lean(name) else {}), name),
         protocol,
-        device,
-        seed=0,
+        Conditions(0, device),
     )
     for task in protocol.tasks[:tasks]:
-        grow(method, task, device, "float32", seed=0)
+        grow(method, task, Conditions(0, device))
     return method
 
 
@@ -134,3 +138,19 @@ def close(actual, expected, tolerance=1e-5):
 
 def tensor(values, **options):
     return torch.tensor(values, dtype=torch.float32, **options)
+
+
+def unregistered_learning(method, data, monkeypatch, **options):
+    """Trains the method, and names what it then holds that a fresh one with its `state_dict` does not."""
+    loops, run = [], TaskLoop.run
+    monkeypatch.setattr(TaskLoop, "run", lambda loop, watcher: (loops.append(loop), run(loop, watcher)))
+    frame = cilbench.run(method, "custom_b3_inc2", data=data, backbone="resnet8", epochs_scale=0.01, **options)
+    trained, fresh = unsaved_state(loops[0].method), unsaved_state(cilbench.load(frame.folder[0], True).method)
+    # Addresses differ between any two objects.
+    return {name for name, _ in trained.items() ^ fresh.items() if " at 0x" not in trained.get(name, "")}
+
+
+def mlflow_client(uri):
+    import mlflow  # only after conftest has switched its telemetry off
+
+    return mlflow.MlflowClient(uri)

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import cilbench
 from cilbench.engine.device import place
-from cilbench.engine.training import set_modes
+from cilbench.engine.modes import training
 from cilbench.methods import Batch, Train
 
 PROTOCOL = protocol_of("custom_b0_inc2", side=16, backbone="resnet8")
@@ -23,8 +23,8 @@ def training_stages(name, device=CPU):
         method = grown(name, PROTOCOL, tasks, device=device)
         for index, stage in enumerate(method.stages(method.task)):
             if isinstance(stage, Train):
-                set_modes(method, stage)
-                yield method, index, stage
+                with training(method, stage):
+                    yield method, index, stage
 
 
 def batch_for(method, device=CPU):
@@ -78,6 +78,7 @@ def test_a_loss_runs_on_fake_cuda_tensors(name, monkeypatch):
 @pytest.mark.cuda
 def test_bf16_on_cuda_agrees_with_float32_on_the_cpu(name):
     for method, index, stage in training_stages(name):
+        method.zero_grad()  # a copy takes no gradients along
         fast, batch = copy.deepcopy(method), batch_for(method)
         place(fast, torch.device("cuda"), "bf16")
         results = []

@@ -14,7 +14,7 @@ from torchvision import transforms
 from torchvision.transforms import autoaugment, v2
 
 from cilbench.data import feed as feed_module
-from cilbench.data.augment import Augmentation
+from cilbench.data.augment import augmented
 from cilbench.data.crops import central_crop, random_boxes, training_crop
 from cilbench.data.feed import Feed, batch_edges, prefetched
 from cilbench.data.policies import IDENTITY, auto_augment, rand_augment
@@ -71,8 +71,8 @@ def test_auto_augment_draws_what_torchvision_draws(name, monkeypatch):
 
 @pytest.mark.parametrize("augment", ["basic", "strong"])
 def test_the_whole_small_recipe(augment):
-    images, recipe = noise(200, 32), Augmentation.of(protocol_of("cifar100_b0_inc10", augment=augment))
-    actual = recipe(images.clone(), np.random.default_rng(5))
+    images, recipe = noise(200, 32), protocol_of("cifar100_b0_inc10").facts.augmentations[augment]
+    actual = augmented(images.clone(), recipe, np.random.default_rng(5))
 
     rng = np.random.default_rng(5)
     corners, flips, factors = (

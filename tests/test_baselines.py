@@ -11,7 +11,7 @@ from torch import nn
 from cilbench.engine.evaluation import nearest_mean
 from cilbench.engine.exemplars import Exemplars
 from cilbench.engine.herding import herd
-from cilbench.engine.training import set_modes
+from cilbench.engine.modes import set_modes
 from cilbench.methods import Batch, LinearHead, Pool
 from cilbench.methods.parts.backbones import make_backbone
 from cilbench.methods.parts.heads import CosineHead

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from support import CPU, close, grown, protocol_of, tensor
+from support import ON_CPU, close, grown, protocol_of, tensor
 from torch import nn
 
 from cilbench.engine.growth import build, grow
-from cilbench.engine.training import set_modes
+from cilbench.engine.modes import set_modes
 from cilbench.methods import Batch
 from cilbench.methods.beef import Beef, BeefConfig
 from cilbench.methods.parts.backbones import Backbone
@@ -19,10 +19,10 @@ class Flat(Beef):
 
 def example(**settings):
     protocol = protocol_of("custom_b0_inc2", classes=4)
-    method = build(Flat, BeefConfig(tau=2, lambda_=1, langevin_noise=0, **settings), protocol, CPU, 0)
-    grow(method, protocol.tasks[0], CPU, "float32", 0)
+    method = build(Flat, BeefConfig(tau=2, lambda_=1, langevin_noise=0, **settings), protocol, ON_CPU)
+    grow(method, protocol.tasks[0], ON_CPU)
     method.head.weight.data, method.head.bias.data = torch.eye(2), tensor([0.5, -0.5])
-    grow(method, protocol.tasks[1], CPU, "float32", 0)
+    grow(method, protocol.tasks[1], ON_CPU)
     method.local_head.weight.data = tensor([[2, -1], [1, 1], [-1, 1], [1, 0], [0, 1], [-1, 0], [0, -1]])
     method.local_head.bias.data = tensor([0.3, 0.1, 0.2, 0, 0, 0, 0])
     method.fusion["alpha"].data, method.fusion["beta"].data = tensor([0.5]), tensor([-0.2])

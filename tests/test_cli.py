@@ -3,9 +3,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import METHODS, QUICK, outcomes
+from support import METHODS, QUICK, ROOT, outcomes
 
-from cilbench.reporting.records import finished_records
+from cilbench.planning.options import declared_options, flag
+from cilbench.records.record import finished_records
 
 RUN = "run --methods create --protocol digits_b0_inc2"
 
@@ -34,6 +35,8 @@ RUN = "run --methods create --protocol digits_b0_inc2"
         (f"{RUN} --epc 0", "--epc = '0'"),
         (f"{RUN} --memory-total 9", "less than one exemplar"),
         (f"{RUN} --budget-mb 0.1", "create does not fit in 0.1 MB: it needs 0.443 MB"),
+        (f"{RUN} --budget-mb 1e305", "--budget-mb = '1e305'"),
+        (f"{RUN} --set create.latent={10**20}", "create cannot be built with these settings"),
         (f"{RUN} --epochs-scale -1", "--epochs-scale"),
         (f"{RUN} --seeds 1,x", "--seeds = 'x'"),
         (f"{RUN} --seeds {','.join(map(str, range(10_001)))}", "the limit is 10,000"),
@@ -102,5 +105,11 @@ def test_reading_commands_do_not_import_torch(arguments):
     )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0
-    assert "typer" in imported
+    assert "click" in imported
     assert not imported & {"torch", "mlflow", "pandas", "matplotlib"}
+
+
+def test_help_and_the_manual_show_every_option(cli):
+    shown, manual = cli("run --help").out, (ROOT / "docs/commands.md").read_text()
+    assert [name for name in map(flag, declared_options()) if name not in shown or f"`{name}" not in manual] == []
+    assert "<bool>" not in shown + cli("--help").out

@@ -3,23 +3,34 @@
 import copy
 import dataclasses
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import CPU, METHODS, arrays, grown, lean, protocol_of, same_weights, weights, write_npz
-from torch import nn
+from support import (
+    CPU,
+    METHODS,
+    arrays,
+    grown,
+    lean,
+    protocol_of,
+    same_weights,
+    unregistered_learning,
+    weights,
+    write_npz,
+)
 
 import cilbench
-from cilbench.engine import learner as learner_module
-from cilbench.engine.learner import Learner
-from cilbench.engine.training import Trainer
-from cilbench.experiments.experiment import Experiment
-from cilbench.experiments.planning import make_plans
+from cilbench.engine import loop as loop_module
+from cilbench.engine.loop import TaskLoop
+from cilbench.engine.modes import training
 from cilbench.methods import Train
-from cilbench.methods.registry import find_method
-from cilbench.reporting.records import read_record
+from cilbench.methods.core.registry import built_in
+from cilbench.planning.options import Experiment
+from cilbench.planning.plans import make_plans
+from cilbench.records.record import read_record
 
 pytestmark = pytest.mark.parametrize("method", METHODS)
 
@@ -31,7 +42,7 @@ def run(method, data, protocol="custom_b3_inc2", **options):
 
 
 def at_batch_size(method, size):
-    names = find_method(method).defaults(protocol_of("custom_b3_inc2")).settings()
+    names = built_in(method).defaults(protocol_of("custom_b3_inc2")).settings()
     return {f"{method}.{name}": size for name in names if name.endswith("batch_size")}
 
 
@@ -77,17 +88,17 @@ def test_the_seed_alone_decides(method, tiny):
 
 def test_old_images_outside_the_memory_are_never_read(method, tiny, monkeypatch):
     clean = weights(run(method, tiny, epc=2, out="clean"))
-    evaluate, spoiled = Learner.evaluate, []
+    evaluate, spoiled = TaskLoop.end_task, []
 
-    def evaluate_then_spoil(self, task, herding_seconds):
-        evaluate(self, task, herding_seconds)
+    def evaluate_then_spoil(self):
+        evaluate(self)
         self.train.images = images = dataclasses.replace(self.train.images, pixels=self.train.images.pixels.copy())
-        kept = np.concatenate(self.exemplars.rows) if self.protocol.exemplars else []
-        rows = np.setdiff1d(self.train.rows_of(0, task.classes), kept)
+        kept = np.concatenate(self.exemplars.rows) if self.method.protocol.exemplars else []
+        rows = np.setdiff1d(self.train.rows_of(0, self.method.task.classes), kept)
         images.stacked()[rows] = np.random.default_rng(0).integers(256, size=images.stacked()[rows].shape)
         spoiled.append(len(rows))
 
-    monkeypatch.setattr(Learner, "evaluate", evaluate_then_spoil)
+    monkeypatch.setattr(TaskLoop, "end_task", evaluate_then_spoil)
     # Joint training reads them by design, which shows that this check can fail.
     assert same_weights(clean, weights(run(method, tiny, epc=2, out="spoiled"))) == (method != "joint")
     assert spoiled[0] >= 18
@@ -118,27 +129,22 @@ def test_stages_move_what_the_paper_says_and_nothing_else(method, tiny, monkeypa
         name = name.replace("backbone.layers.4.", "fork.") if method == "memo" else name
         return re.match(r"(boosted\.)?(branches\.|fork\.)?\w+", name)[0]
 
-    class Watched(Trainer):
-        def __init__(self, network, stage, *rest):
-            super().__init__(network, stage, *rest)
-            self.network, self.name = network, stage.name
+    @contextmanager
+    def watched(network, stage):
+        before = copy.deepcopy(network.state_dict())
+        with training(network, stage) as trained:
+            yield trained
+        moved = {name for name, value in network.state_dict().items() if not torch.equal(value, before[name])}
+        parameters = moved & dict(network.named_parameters()).keys()
+        if network.task.index == 2:
+            seen[stage.name] = set(map(part, parameters)), set(map(part, moved - parameters))
 
-        def steps(self):
-            before = copy.deepcopy(self.network.state_dict())
-            yield from super().steps()
-            moved = {name for name, value in self.network.state_dict().items() if not torch.equal(value, before[name])}
-            parameters = moved & dict(self.network.named_parameters()).keys()
-            if self.network.task.index == 2:
-                seen[self.name] = set(map(part, parameters)), set(map(part, moved - parameters))
-
-    monkeypatch.setattr(learner_module, "Trainer", Watched)
+    monkeypatch.setattr(loop_module, "training", watched)
     run(method, tiny)
     planned = grown(method, protocol_of("custom_b3_inc2", backbone="resnet8"), 3, device=CPU)
     names = [stage.name for stage in planned.stages(planned.task) if isinstance(stage, Train)]
     assert seen == {name: MOVES.get((method, name), ({"backbone", "head"}, {"backbone"})) for name in names}
 
 
-def test_all_learnt_state_is_registered(method):
-    network = grown(method, protocol_of("custom_b3_inc2", backbone="resnet8"), 3)
-    assert isinstance(network, nn.Module)
-    assert not [name for part in network.modules() for name, value in vars(part).items() if torch.is_tensor(value)]
+def test_all_learnt_state_is_registered(method, tiny, monkeypatch):
+    assert unregistered_learning(method, tiny, monkeypatch, set=lean(method)) == set()

@@ -4,9 +4,9 @@ from support import close, grown, protocol_of, tensor
 from torch import nn
 
 from cilbench.methods import Batch
+from cilbench.methods.core.registry import built_in
 from cilbench.methods.parts.autoencoders import AutoEncoders
 from cilbench.methods.parts.losses import confusion_reduction, confusion_weights
-from cilbench.methods.registry import find_method
 
 
 def test_worked_example():
@@ -79,4 +79,4 @@ def test_published_recipes(name, batch, epochs, rates, beta, latent):
 
 
 def test_an_unlisted_schedule_names_the_row_it_borrows():
-    assert find_method("create").defaults(protocol_of("cifar100_b0_inc25")).source.endswith("CIFAR-100 B0 Inc20")
+    assert built_in("create").defaults(protocol_of("cifar100_b0_inc25")).source.endswith("CIFAR-100 B0 Inc20")

@@ -13,7 +13,7 @@ from PIL import Image
 from support import QUICK, arrays, protocol_of, write_cub, write_folders
 
 from cilbench import UsageError
-from cilbench.data.locate import open_source
+from cilbench.data.readers.locate import open_source
 from cilbench.data.source import Source
 from cilbench.data.store import Store, build_store, natural_side
 from cilbench.protocols.schedule import class_order
@@ -24,7 +24,7 @@ GREY = {name: array[..., :1].repeat(3, 3) if name[0] == "x" else array for name,
 
 def load(path, dataset="custom", **changes):
     source = open_source(dataset, Path(path))
-    return Store.open(build_store(source, protocol_of("custom_b0_inc1", side=natural_side(source), **changes)))
+    return Store.open(build_store(source, protocol_of("custom_b0_inc1", side=natural_side(source), **changes), ""))
 
 
 def assert_holds(path, data=CLEAN):

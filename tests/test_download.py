@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import QUICK, coloured, write_cub
 
-from cilbench.data.locate import open_source
+from cilbench.data.readers.locate import open_source
 from cilbench.protocols.datasets import DATASETS, Archive
 
 

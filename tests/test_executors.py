@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import QUICK, outcomes, start, wait_until
 
-from cilbench.experiments.processes import slot_environments
+from cilbench.launch.processes import slot_environments
 
 
 def command(tiny, scale=0.01):
@@ -22,6 +22,13 @@ def test_gpus_are_dealt_out_in_turn(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slot_environments(4, "cuda")] == ["3", "5", "3", "5"]
+
+
+def test_rocms_gpus_are_dealt_out_too(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "3,5")
+    assert [slot.get("HIP_VISIBLE_DEVICES") for slot in slot_environments(3, "cuda")] == ["3", "5", "3"]
 
 
 def test_a_ray_cluster_finishes_after_losing_a_node(cli, tiny, monkeypatch):

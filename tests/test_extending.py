@@ -1,20 +1,20 @@
 import runpy
-import sys
 from pathlib import Path
 
 import pytest
-from support import QUICK, ROOT
+from support import QUICK, ROOT, unregistered_learning
 
 import cilbench
-from cilbench.methods import registry
+from cilbench.methods.core.registry import registered
 
 EXAMPLE = ROOT / "docs/examples/rebalance.py"
 
 
 @pytest.fixture(autouse=True)
-def _keep_the_registry(monkeypatch):
-    registry.find_method("replay")
-    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+def _forget_registered_methods():
+    yield
+    for name in ("my-method", "rebalance"):
+        registered.pop(name, None)
 
 
 def test_the_guides_example_is_shown_whole_and_learns(cli):
@@ -35,7 +35,7 @@ def test_an_entry_point(cli, tiny, monkeypatch):
     assert "my-method" in cli("list methods").out
     (row,) = cli(f"run --methods my-method --protocol custom_b0_inc3 {QUICK} --format json --data", tiny).rows
     assert row["method"] == "my-method"
-    del sys.modules["my_plugin"]
+    assert next(Path("results").glob("runs/*/*/code/my_plugin.py")).read_text() == EXAMPLE.read_text()
 
 
 def test_the_python_interface(tiny):
@@ -71,3 +71,12 @@ def test_a_bad_method_file_is_named(cli, source, message):
     result = cli("run --methods mine.py:Mine --protocol digits_b0_inc2")
     assert result.status == 2
     assert message in result.err
+
+
+def test_state_outside_the_state_dict_is_noticed(tiny, monkeypatch):
+    """The contract's check can fail."""
+    Path("mine.py").write_text(
+        "from cilbench.methods.replay import Replay\n"
+        "class Mine(Replay):\n    def finish(self, task):\n        self.centre = self.head.weight.mean(0)\n"
+    )
+    assert unregistered_learning("mine.py:Mine", tiny, monkeypatch) == {".centre"}

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import CPU, close, protocol_of, tensor
+from support import ON_CPU, close, protocol_of, tensor
 from torch import nn
 
 from cilbench.engine.growth import build, grow
@@ -20,9 +20,9 @@ class OnFeatures(Fecam):
 
 def fitted(first=A, second=B, **settings):
     protocol = protocol_of("custom_b0_inc1", classes=2)
-    method = build(OnFeatures, FecamConfig(**settings), protocol, CPU, 0)
+    method = build(OnFeatures, FecamConfig(**settings), protocol, ON_CPU)
     for task, features in zip(protocol.tasks, (first, second), strict=True):
-        grow(method, task, CPU, "float32", 0)
+        grow(method, task, ON_CPU)
         method.fit(features, torch.full((len(features),), task.index))
     return method
 

@@ -2,28 +2,28 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.linear_model import Ridge
-from support import CPU, close, protocol_of, tensor
+from support import ON_CPU, close, protocol_of, tensor
 from torch import nn
 
 from cilbench.engine.growth import build, grow
+from cilbench.methods.core.registry import built_in
 from cilbench.methods.parts.backbones import Backbone
 from cilbench.methods.parts.ridge import held_out_errors
-from cilbench.methods.registry import find_method
 
 
 def fitted(name, schedule, tasks, projection=None, **settings):
     """On features given directly, as (features, labels) for each task."""
 
-    class OnFeatures(find_method(name)):
+    class OnFeatures(built_in(name)):
         def new_backbone(self):
             return Backbone(nn.Identity(), len(tasks[0][0][0]))
 
     protocol = protocol_of(schedule, classes=1 + max(tasks[-1][1]))
-    method = build(OnFeatures, OnFeatures.defaults(protocol).overridden(settings, name), protocol, CPU, 0)
+    method = build(OnFeatures, OnFeatures.defaults(protocol).overridden(settings, name), protocol, ON_CPU)
     if projection is not None:
         method.projection.copy_(tensor(projection))
     for task, (features, labels) in zip(protocol.tasks, tasks, strict=True):
-        grow(method, task, CPU, "float32", 0)
+        grow(method, task, ON_CPU)
         method.fit(tensor(features), torch.tensor(labels))
     return method
 

@@ -25,9 +25,16 @@ def test_methods_with_a_memory_keep_old_classes(method, last):
     assert last(method) > 85
 
 
-@pytest.mark.parametrize(("method", "margin"), [("pass", 20), ("simplecil", 20), ("lwf", 0)])
+@pytest.mark.parametrize(("method", "margin"), [("pass", 20), ("simplecil", 20)])
 def test_the_others_beat_fine_tuning(method, margin, last):
     assert last(method) > last("finetune") + margin
+
+
+def test_lwf_beats_fine_tuning_on_validation_images(out):
+    """One seed says little, since both swing by ten points with the class order."""
+    frame = cilbench.run("lwf,finetune", "digits_b4_inc2", out=out, device="cpu", validation=True, seeds=[1, 2, 3])
+    last = frame.groupby("method")["last"].mean()
+    assert last["lwf"] > last["finetune"] + 15
 
 
 def test_pass_learns_new_classes(out):

@@ -7,7 +7,7 @@ import numpy as np
 from support import METHODS, QUICK, arrays, lean, write_folders
 
 import cilbench
-from cilbench.reporting.records import read_record
+from cilbench.records.record import read_record
 
 PREDICT = """
 import json, sys, numpy, cilbench

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from support import QUICK
 
-from cilbench.reporting.records import finished_records
+from cilbench.records.record import finished_records
 
 
 def memory(cli, options):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import CPU, close, protocol_of, tensor
+from support import ON_CPU, close, protocol_of, tensor
 from torch import nn
 
 from cilbench.engine.growth import build, grow
@@ -16,9 +16,9 @@ class OnFeatures(Pass):
 
 def started(schedule, classes):
     protocol = protocol_of(schedule, classes=classes)
-    method = build(OnFeatures, PassConfig(), protocol, CPU, 0)
-    grow(method, protocol.tasks[0], CPU, "float32", 0)
-    return method, lambda: grow(method, protocol.tasks[1], CPU, "float32", 0)
+    method = build(OnFeatures, PassConfig(), protocol, ON_CPU)
+    grow(method, protocol.tasks[0], ON_CPU)
+    return method, lambda: grow(method, protocol.tasks[1], ON_CPU)
 
 
 def test_worked_rotations():

@@ -39,8 +39,10 @@ def test_every_method_starts_from_the_weights(method, backbone, options):
 
 def test_frozen_features_are_extracted_once(options, monkeypatch, tmp_path):
     monkeypatch.setenv("CILBENCH_CACHE", str(tmp_path / "cache"))
-    forward, seen = Backbone.forward, []
-    monkeypatch.setattr(Backbone, "forward", lambda self, images: seen.append(len(images)) or forward(self, images))
+    forward, seen = Backbone.forward, []  # all but the two images that show whether a run uses its backbone
+    monkeypatch.setattr(
+        Backbone, "forward", lambda self, images: seen.append(len(images) * (len(images) > 2)) or forward(self, images)
+    )
     cilbench.run("simplecil", "custom_b0_inc2", **options("test_vit"))
     assert sum(seen) == 12 + 12
     frame = cilbench.run(

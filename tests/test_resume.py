@@ -182,7 +182,7 @@ def test_checkpoints_wait_a_hundred_times_their_cost(monkeypatch):
 
     monkeypatch.setattr(checkpoints, "save_tensors", slow_save)
     monkeypatch.setattr(checkpoints.time, "monotonic", lambda: clock[0])
-    saver = Checkpoints(Path())
+    saver = Checkpoints(Path("checkpoint.pt"))
     for _ in range(500):
         clock[0] += 1
         saver.offer(dict)

@@ -1,13 +1,17 @@
 """Work is never done twice, and never reused where it would differ."""
 
+import itertools
+import linecache
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import arrays, outcomes
+from support import METHODS, arrays, outcomes, protocol_of
 
 import cilbench
-from cilbench.reporting.records import read_record
+from cilbench.methods.core.registry import built_in
+from cilbench.records.record import read_record
 
 OUTSIDE = """
 import torch.nn.functional as F
@@ -32,23 +36,54 @@ def shared(tiny):
     return run
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "options"),
-    [
-        ("create", "create", {"epc": 2}),
-        ("create", "create", {"protocol": "custom_b4_inc1", "set": {"create.learn.lr": 0.5, "create.kd_weight": 2}}),
-        ("der", "dsgd", {}),
-        ("der", "pshd", {}),
-        ("finetune", "icarl", {}),
-        ("beef", "beef", {"set": {"beef.fuse.lr": 0.5}}),
-        ("fecam", "fecam", {"set": {"fecam.gamma1": 2}}),
-    ],
-)
-def test_an_equal_first_task_is_shared_with_equal_results(shared, first, second, options):
-    assert not shared(first)
-    assert shared(second, **options)
-    assert not shared(second, **options, out="alone")
+@pytest.mark.parametrize("method", ["create", "beef", "memo", "nme-cr"])
+def test_runs_that_differ_only_in_exemplars_share_a_first_task_with_equal_results(shared, method):
+    assert not shared(method)
+    assert shared(method, epc=2)
+    assert not shared(method, epc=2, out="alone")
     assert outcomes("alone").items() <= outcomes("results").items()
+
+
+DECLARED = {name: built_in(name).first_task for name in METHODS if built_in(name).first_task}
+
+
+@pytest.mark.parametrize("method", DECLARED)
+def test_a_declared_first_task_is_the_same_whatever_the_other_settings(shared, method):
+    partner = next(name for name, group in DECLARED.items() if group == DECLARED[method] and name != method)
+    theirs, own = (built_in(name).defaults(protocol_of("custom_b4_inc2")).settings() for name in (partner, method))
+    altered = {name: value / 2 if isinstance(value, float) else value for name, value in own.items()}
+    altered |= {name: value for name, value in theirs.items() if name.startswith("base.")}
+    options = {"protocol": "custom_b4_inc1", "set": {method: altered}}
+    assert not shared(partner)
+    assert shared(method, **options)
+    assert not shared(method, **options, out="alone")
+    assert outcomes("alone").items() <= outcomes("results").items()
+
+
+def test_a_subclass_does_not_inherit_the_declaration(shared):
+    Path("mine.py").write_text(
+        "from cilbench.methods.replay import Replay\n"
+        "class Mine(Replay):\n    def features(self, images):\n        return 2 * self.backbone(images)\n"
+    )
+    shared("replay")
+    assert not shared("mine.py:Mine")
+
+
+def test_a_method_that_reads_the_exemplar_rule_shares_nothing_across_rules(shared):
+    Path("helper.py").write_text("SMOOTHING = 0")
+    Path("mine.py").write_text(OUTSIDE.format(helper="helper", extra="SMOOTHING = 1 / self.protocol.exemplars.count"))
+    assert not shared("mine.py:Mine")
+    assert not shared("mine.py:Mine", epc=2)
+
+
+def test_a_first_task_on_a_balanced_pool_is_not_shared_across_rules(shared):
+    Path("mine.py").write_text(
+        "from cilbench.methods import Pool, Train\nfrom cilbench.methods.replay import Replay\n"
+        "class Mine(Replay):\n    def stages(self, task):\n"
+        "        return [Train('base', self.loss, self.config.base, data=Pool.BALANCED_RANDOM)]\n"
+    )
+    assert not shared("mine.py:Mine", epc=3)
+    assert not shared("mine.py:Mine", epc=2)
 
 
 @pytest.mark.parametrize(
@@ -113,9 +148,47 @@ def test_a_loss_that_counts_its_own_steps_is_never_shared(shared):
     assert not shared("mine.py:Mine", epc=2)
 
 
-def test_a_class_from_a_notebook_is_run_again_when_it_or_its_constants_change(shared):
-    source = OUTSIDE.format(helper="x", extra="pass").replace("from x import SMOOTHING", "SMOOTHING = %s")
-    for smoothing in (0.1, 0.1, 0.2):
-        exec(source % smoothing, cell := {"__name__": "notebook"})
-        shared(cell["Mine"])
+@pytest.fixture
+def cell(monkeypatch):
+    """Runs code as IPython does: in one namespace, with each cell's text kept for `inspect`."""
+    namespace, numbers = {"__name__": "__main__"}, itertools.count()
+
+    def run(source):
+        name = f"<cell {next(numbers)}>"
+        monkeypatch.setitem(linecache.cache, name, (len(source), None, source.splitlines(keepends=True), name))
+        exec(compile(source, name, "exec"), namespace)
+        return namespace.get("Mine")
+
+    return run
+
+
+NOTEBOOK = OUTSIDE.format(helper="x", extra="SMOOTHING = [halved(v) for v in VALUES][0]").replace(
+    "from x import SMOOTHING", "VALUES = [0.2]\ndef halved(value): return value / 2"
+)
+
+
+def test_a_class_from_a_notebook_is_run_again_when_it_or_what_it_names_changes(shared, cell):
+    edits = [NOTEBOOK, NOTEBOOK + "# again", "VALUES[0] = 0.4", "def halved(value): return value / 3", "unrelated = 1"]
+    counts = []
+    for edit in edits:
+        shared(cell(edit))
+        counts.append(len(outcomes("results")))
+    assert counts == [1, 1, 2, 3, 3]
+    assert cilbench.load(cilbench.results().folder[0]).class_names
+
+
+def test_a_class_without_source_is_never_taken_for_finished(shared, capsys):
+    for _ in range(2):
+        exec(NOTEBOOK, namespace := {"__name__": "__main__"})
+        assert not shared(namespace["Mine"])
     assert len(outcomes("results")) == 2
+    assert "counts as a new version each time" in capsys.readouterr().err
+
+
+def test_a_class_whose_file_was_edited_after_its_import_is_not_labelled_as_the_new_text(shared):
+    Path("script.py").write_text(NOTEBOOK)
+    stale = runpy.run_path("script.py")["Mine"]
+    Path("script.py").write_text(NOTEBOOK.replace("/ 2", "/ 2.5"))
+    shared(stale)
+    shared(runpy.run_path("script.py")["Mine"])
+    assert len({weights for *_, weights in outcomes("results").values()}) == 2

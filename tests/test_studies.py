@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 from records import write_record
 
+from cilbench.records.record import finished_records
 from cilbench.reporting.plots import figures
-from cilbench.reporting.records import finished_records
 from cilbench.reporting.study_tables import area_under
 
 DIGITS = "--protocol digits_b6_inc2 --epochs-scale 0.05 --device cpu --format json"

@@ -13,11 +13,12 @@ from scipy.stats import ttest_rel
 from support import ROOT
 
 from cilbench.protocols.memory import ExemplarRule
+from cilbench.records.record import finished_records
+from cilbench.records.table import Table
+from cilbench.reporting.cells import cells
 from cilbench.reporting.comparison import comparison_table
-from cilbench.reporting.records import finished_records
 from cilbench.reporting.render import latex as to_latex
 from cilbench.reporting.render import save_table
-from cilbench.reporting.table import Table, cells
 
 AWKWARD = r"=a_b & 5% $x$ #1 \end <i>y</i> {z} ~^ | [k] *"
 

@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from support import QUICK, start, wait_until
+from support import QUICK, mlflow_client, start, wait_until
 
-from cilbench.reporting import tracking
-from cilbench.reporting.mirror import import_mlflow
-from cilbench.reporting.records import finished_records
+from cilbench.records.record import finished_records
+from cilbench.reporting import mlflow_sync
+from cilbench.reporting.mlflow_sync import Tracking
 
 
 def command(tiny, methods="create,fecam"):
@@ -20,7 +20,7 @@ def command(tiny, methods="create,fecam"):
 
 
 def runs_in(uri):
-    client = import_mlflow().MlflowClient(uri)
+    client = mlflow_client(uri)
     experiment = client.get_experiment_by_name("custom_b0_inc2")
     return client, client.search_runs([experiment.experiment_id]) if experiment else []
 
@@ -71,7 +71,7 @@ def test_the_default_store(cli, tiny, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     out = Path("my résults 100%")
     result = cli(command(tiny), "--out", out)
-    uri = tracking.tracking_uri(None, out)
+    uri = Tracking.of(None, out).uri
     assert f"mlflow ui --backend-store-uri {uri}" in result.err
     assert (out / "mlflow.db").is_file()
     assert list(Path().iterdir()) == [out]
@@ -89,7 +89,7 @@ def test_the_default_store(cli, tiny, monkeypatch):
 
 def test_the_option_wins_over_the_environment(monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///env.db")
-    assert [tracking.tracking_uri(given, Path()) for given in (None, "sqlite:///own.db", "none")] == [
+    assert [(found := Tracking.of(given, Path())) and found.uri for given in (None, "sqlite:///own.db", "none")] == [
         "sqlite:///env.db",
         "sqlite:///own.db",
         None,
@@ -98,8 +98,8 @@ def test_the_option_wins_over_the_environment(monkeypatch):
 
 @pytest.mark.parametrize(("given", "expected"), [({}, "True"), ({"MLFLOW_DISABLE_TELEMETRY": "false"}, "False")])
 def test_telemetry_is_off_unless_asked_for(given, expected):
-    code = "from cilbench.reporting.mirror import import_mlflow\n"
-    code += "print(import_mlflow().environment_variables.MLFLOW_DISABLE_TELEMETRY.get())"
+    code = "from cilbench.reporting.mlflow_writer import mlflow_settings\nwith mlflow_settings():\n"
+    code += "    import mlflow; print(mlflow.environment_variables.MLFLOW_DISABLE_TELEMETRY.get())"
     # DO_NOT_TRACK keeps this test itself silent whatever the setting under test is.
     environment = {name: value for name, value in os.environ.items() if "MLFLOW" not in name} | {"DO_NOT_TRACK": "true"}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment | given, text=True).strip() == expected
@@ -118,7 +118,7 @@ def test_a_server_that_is_down_costs_nothing_and_learns_no_secret(cli, tiny):
 
 
 def test_a_server_that_never_answers_is_given_up_on(cli, tiny, monkeypatch):
-    monkeypatch.setattr(tracking, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(mlflow_sync, "_PATIENCE_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         result = cli(command(tiny), "--tracking-uri", f"http://127.0.0.1:{silent.getsockname()[1]}")
     assert (result.status, len(finished_records(Path("results")))) == (0, 2)

@@ -3,11 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import METHODS, QUICK, arrays, protocol_of
+from support import METHODS, QUICK, arrays, mlflow_client, protocol_of
 
-from cilbench.methods.registry import find_method
-from cilbench.reporting.mirror import import_mlflow
-from cilbench.reporting.records import run_folders
+from cilbench.methods.core.registry import built_in
+from cilbench.records.record import run_folders
 
 TUNE = f"tune --methods icarl,stuck.py:Stuck --protocol custom_b0_inc3 {QUICK} --set icarl.kd_weight=3 --format json"
 STUCK = """
@@ -37,7 +36,7 @@ def test_tuning_resumes_is_logged_and_feeds_run(cli, tiny):
     assert [row["trials"] for row in result.rows] == [7, 7]
     assert all(row["best"] >= row["default"] for row in result.rows)
     assert result.rows[1]["best"] > result.rows[1]["default"]
-    client = import_mlflow().MlflowClient("sqlite:///trials.db")
+    client = mlflow_client("sqlite:///trials.db")
     assert len(client.search_runs([client.get_experiment_by_name("custom_b0_inc3 (validation)").experiment_id])) == 14
 
     config = Path(result.err.split()[-1])
@@ -63,7 +62,7 @@ def test_the_test_set_changes_nothing_that_is_picked(cli, tiny):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_declared_ranges_are_valid_settings(method):
-    kind = find_method(method)
+    kind = built_in(method)
     config = kind.defaults(protocol_of("cifar100_b0_inc10"))
     for name, (low, high, _) in kind.search_space(config).items():
         assert low <= config.settings()[name] <= high

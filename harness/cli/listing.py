@@ -1,28 +1,31 @@
 """`cilbench list`."""
 
 import inspect
-from typing import Annotated
 
+import click
 from pydantic import BaseModel
-from typer import Argument, Option
 
-from cilbench.cli.options import TableFormat
-from cilbench.experiments.experiment import Experiment
+from cilbench.cli.options import format_option
+from cilbench.planning.options import Experiment
 from cilbench.protocols.datasets import CUSTOM, DATASETS
 from cilbench.protocols.errors import UsageError, unknown
 from cilbench.protocols.protocol import Protocol
 from cilbench.protocols.schedule import Schedule, standard_protocols
-from cilbench.reporting.table import Table, cells
+from cilbench.records.table import Table
+from cilbench.reporting.cells import Format, cells
 
 
-def list_command(
-    what: Annotated[str | None, Argument(help="methods, datasets, protocols, backbones, or a method.")] = None,
-    protocol: Annotated[str, Option(help="Whose defaults to show for a method.")] = "cifar100_b50_inc10",
-    data: Annotated[str | None, Option(metavar="PATH", help="The data of a custom protocol.")] = None,
-    backbone: Annotated[str | None, Option(metavar="NAME", help="Instead of the protocol's.")] = None,
-    format: TableFormat = "rich",
-) -> None:
-    """Show the methods, datasets, standard protocols and backbones, or one method's settings."""
+@click.command("list")
+@click.argument("what", required=False)
+@click.option("--protocol", metavar="NAME", default="cifar100_b50_inc10", help="Whose defaults to show for a method.")
+@click.option("--data", metavar="PATH", help="The data of a custom protocol.")
+@click.option("--backbone", metavar="NAME", help="Instead of the protocol's.")
+@format_option
+def list_command(what: str | None, protocol: str, data: str | None, backbone: str | None, format: Format) -> None:
+    """Show the methods, datasets, standard protocols and backbones, or one method's settings.
+
+    WHAT is methods, datasets, protocols, backbones, or a method.
+    """
     from cilbench.reporting.render import print_table
 
     topics = {"methods": _methods, "datasets": _datasets, "protocols": _protocols, "backbones": _backbones}
@@ -33,7 +36,7 @@ def list_command(
             print_table(topics[topic](), format)
             print(end="" if what else "\n")
         return
-    from cilbench.methods.registry import method_names
+    from cilbench.reuse.methods import method_names
 
     if ".py" not in what and what.lower() not in map(str.lower, method_names()):
         raise unknown("topic or method", what, [*topics, *method_names()])
@@ -46,9 +49,9 @@ def _table(headers: list[str], rows: list[list[object]], caption: str) -> Table:
 
 
 def _methods() -> Table:
-    from cilbench.methods.registry import find_method, method_names
+    from cilbench.reuse.methods import fix_method, method_names
 
-    kinds = {name: find_method(name) for name in method_names()}
+    kinds = {name: fix_method(name).kind for name in method_names()}
     rows: list[list[object]] = [
         [name, kind.keeps, (kind.__doc__ or "").partition("\n")[0]] for name, kind in kinds.items()
     ]
@@ -57,7 +60,12 @@ def _methods() -> Table:
 
 def _datasets() -> Table:
     rows: list[list[object]] = [
-        [name, facts.classes, facts.side, "built in" if name == "digits" else "download" if facts.archive else "--data"]
+        [
+            name,
+            facts.classes,
+            facts.side,
+            "built in" if facts.is_built_in else "download" if facts.archive else "--data",
+        ]
         for name, facts in DATASETS.items()
     ]
     rows.append([CUSTOM, "as found", "its own up to 64, else 224", "--data"])
@@ -82,14 +90,14 @@ def _backbones() -> Table:
 
 
 def _settings(experiment: Experiment) -> Table:
-    from cilbench.experiments.planning import make_plans
+    from cilbench.planning.plans import make_plans
 
     plan, *_ = make_plans(experiment)
     meanings = _meanings(plan.config)
     rows: list[list[object]] = [
         [f"{plan.kind.name}.{name}", value, meanings.get(name, "")] for name, value in plan.config.settings().items()
     ]
-    caption = f"Defaults on {plan.protocol.name} (recipe: {plan.config.source}). Change one with --set NAME=VALUE."
+    caption = f"Defaults on {plan.protocol.name} (recipe: {plan.config.provenance}). Change one with --set NAME=VALUE."
     return _table(["Setting", "Default", "Meaning"], rows, caption)
 
 

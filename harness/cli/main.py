@@ -2,39 +2,26 @@
 
 import signal
 import sys
-from importlib.metadata import version as installed_version
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
-import typer
+import click
 
-from cilbench.cli import listing, reading, running, studies
+from cilbench.cli import listing, reading, studies, training
 from cilbench.messages import show_messages
 from cilbench.protocols.errors import Failure, Stopped, UsageError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (
-    running.run,
-    reading.table,
-    running.memory,
-    reading.plot,
-    reading.report,
-    running.tune,
-    running.predict,
-    reading.sync,
-):
-    app.command()(command)
-app.command("list")(listing.list_command)
-app.add_typer(studies.app, name="study")
 
-
-@app.callback(invoke_without_command=True)
-def about(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
-) -> None:
+@click.group(
+    commands=[*training.COMMANDS, *reading.COMMANDS, studies.study, listing.list_command],
+    invoke_without_command=True,
+    context_settings={"max_content_width": 120},
+)
+@click.version_option(package_name="cilbench", message="cilbench %(version)s")
+@click.pass_context
+def app(context: click.Context) -> None:
     """Compare class-incremental learning methods under equal conditions."""
-    if version or context.invoked_subcommand is None:
-        print(f"cilbench {installed_version('cilbench')}" if version else context.get_help())
-        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
@@ -44,10 +31,13 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         status = app(arguments, prog_name="cilbench", standalone_mode=False)
     except UsageError as error:
         _leave(2, f"error: {' '.join(str(error).splitlines())}")
-    except typer.TyperException as error:
+    except click.exceptions.NoArgsIsHelpError as error:
+        _leave(2, error.format_message())
+    except click.ClickException as error:
         _leave(2, f"error: {error.format_message()}")
-    except Stopped as stop:
-        _leave(128 + stop.signal_number, "stopped; the same command continues from here")
+    except (Stopped, click.Abort) as stop:
+        number = stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT
+        _leave(128 + number, "stopped; the same command continues from here")
     except (Failure, OSError) as error:
         _leave(1, f"error: {error}")
     sys.exit(status)

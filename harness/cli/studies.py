@@ -1,73 +1,70 @@
 """`cilbench study`."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from typer import Option, Typer
+import click
 
-from cilbench.cli.options import TableFormat, takes_experiment
-from cilbench.cli.running import say_where
-from cilbench.experiments.experiment import Experiment, listed
-from cilbench.reporting.table import Format
+from cilbench.cli.options import ExperimentCommand, format_option, list_option
+from cilbench.cli.training import own_the_process, say_where
+from cilbench.planning.options import Experiment
+from cilbench.reporting.cells import Format
 
 if TYPE_CHECKING:
-    from cilbench.experiments.studies import Outcome
-
-app = Typer(help="Run what a question needs, and answer it in a table and figures.")
+    from cilbench.studies.questions import Outcome
 
 
-@app.command()
-@takes_experiment
-def epc(
-    experiment: Experiment,
-    epc: Annotated[str, Option(metavar="A,B,C", help="Exemplars per class to try.")] = "20,10,5,3",
-    format: TableFormat = "rich",
-) -> None:
+@click.group()
+def study() -> None:
+    """Run what a question needs, and answer it in a table and figures."""
+
+
+@study.command(cls=ExperimentCommand)
+@list_option("--epc", default="20,10,5,3", help="Exemplars per class to try. Default: 20,10,5,3.")
+@format_option
+def epc(experiment: Experiment, epc: list[str], format: Format) -> None:
     """Accuracy and MB against exemplars per class, beside the methods that keep none."""
-    from cilbench.experiments.studies import epc_study
+    from cilbench.studies.questions import epc_study
 
-    _show(epc_study(experiment, listed(epc)), experiment, format)
+    _show(lambda: epc_study(experiment, epc), experiment, format)
 
 
-@app.command()
-@takes_experiment
-def budget(
-    experiment: Experiment,
-    mb: Annotated[str, Option(metavar="A,B,C", help="Budgets in MB.")] = "",
-    match: Annotated[str | None, Option(metavar="METHOD", help="Take this method's memory as the budget.")] = None,
-    format: TableFormat = "rich",
-) -> None:
+@study.command(cls=ExperimentCommand)
+@list_option("--mb", help="Budgets in MB.")
+@click.option("--match", metavar="METHOD", help="Take this method's memory as the budget.")
+@format_option
+def budget(experiment: Experiment, mb: list[str], match: str | None, format: Format) -> None:
     """All methods at equal memory, with AUC-A and AUC-L."""
-    from cilbench.experiments.studies import budget_study
+    from cilbench.studies.questions import budget_study
 
-    _show(budget_study(experiment, listed(mb), match), experiment, format)
+    _show(lambda: budget_study(experiment, mb, match), experiment, format)
 
 
-@app.command()
-@takes_experiment
-def stability(experiment: Experiment, format: TableFormat = "rich") -> None:
+@study.command(cls=ExperimentCommand)
+@format_option
+def stability(experiment: Experiment, format: Format) -> None:
     """Accuracy on old, new and all classes, side by side."""
-    from cilbench.experiments.studies import stability_study
+    from cilbench.studies.questions import stability_study
 
-    _show(stability_study(experiment), experiment, format)
+    _show(lambda: stability_study(experiment), experiment, format)
 
 
-@app.command()
-@takes_experiment
-def ablation(
-    experiment: Experiment,
-    vary: Annotated[list[str], Option(metavar="METHOD.NAME=A,B", help="A row for each value. Repeatable.")],
-    format: TableFormat = "rich",
-) -> None:
+@study.command(cls=ExperimentCommand)
+@click.option("--vary", metavar="METHOD.NAME=A,B", multiple=True, help="A row for each value. Repeatable.")
+@format_option
+def ablation(experiment: Experiment, vary: tuple[str, ...], format: Format) -> None:
     """Each method as it is, and with one setting changed at a time."""
-    from cilbench.experiments.studies import ablation_study
+    from cilbench.studies.questions import ablation_study
 
-    _show(ablation_study(experiment, vary), experiment, format)
+    _show(lambda: ablation_study(experiment, vary), experiment, format)
 
 
-def _show(outcome: "Outcome", experiment: Experiment, format: Format) -> None:
-    from cilbench.experiments.grid import raise_failures
+def _show(do: Callable[[], "Outcome"], experiment: Experiment, format: Format) -> None:
+    from cilbench.launch.grid import raise_failures
     from cilbench.reporting.render import print_table
 
+    own_the_process()
+    outcome = do()
     print_table(outcome.table, format)
     say_where(experiment, outcome.tex)
     raise_failures(outcome.records)

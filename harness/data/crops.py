@@ -33,7 +33,7 @@ def training_crop(image: np.ndarray, box: np.ndarray, side: int) -> Tensor:
 
 def central_crop(image: np.ndarray, protocol: Protocol) -> Tensor:
     """The short side to 256 and the central 224, unless a pre-trained backbone has its own way."""
-    interpolation, share = "bicubic" if protocol.is_cub else "bilinear", 224 / 256
+    interpolation, share = protocol.facts.test_interpolation, 224 / 256
     if protocol.pretrained:
         interpolation, share = protocol.pretrained.interpolation, protocol.pretrained.test_crop
     resized = TF.resize(_channels_last(image), [int(protocol.side / share)], InterpolationMode(interpolation))

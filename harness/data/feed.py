@@ -12,10 +12,10 @@ import torchvision.transforms.v2.functional as TF
 from torch import Tensor
 from torchvision.transforms import InterpolationMode
 
-from cilbench.data.augment import Augmentation
+from cilbench.data.augment import augmented
 from cilbench.data.crops import central_crop, random_boxes, training_crop
 from cilbench.data.store import Images
-from cilbench.methods import Batch
+from cilbench.methods.core.stages import Batch
 from cilbench.protocols.datasets import Colour
 from cilbench.protocols.protocol import Protocol
 
@@ -33,7 +33,7 @@ class Feed:
     def __init__(self, images: Images, order: Sequence[int], protocol: Protocol, device: torch.device) -> None:
         self.images, self.protocol, self.device = images, protocol, device
         self.labels = np.argsort(order)[images.labels]
-        self.augmentation = Augmentation.of(protocol)
+        self.distortions = protocol.facts.augmentations[protocol.augment]
         self._resident: Tensor | None = None
         fits = device.type == "cuda" and images.pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 4
         if fits and protocol.has_small_images:
@@ -43,6 +43,10 @@ class Feed:
         """The rows of a range of classes, class by class."""
         rows = np.flatnonzero((self.labels >= first_class) & (self.labels < end_class))
         return rows[np.argsort(self.labels[rows], kind="stable")]
+
+    def rows_by_class(self, first_class: int, end_class: int) -> list[np.ndarray]:
+        rows = self.rows_of(first_class, end_class)
+        return np.split(rows, np.searchsorted(self.labels[rows], range(first_class + 1, end_class)))
 
     def plain(self, rows: np.ndarray) -> Iterator[Tensor]:
         """The images as they are tested, in the order given."""
@@ -60,7 +64,7 @@ class Feed:
             return first, rng, self._load(rows[edges[first] : edges[first : first + per_chunk + 1][-1]], rng)
 
         for first, rng, loaded in self._ahead(load, range(skip - skip % per_chunk, len(edges) - 1, per_chunk)):
-            images = self.augmentation(loaded.to(self.device), rng)
+            images = augmented(loaded.to(self.device), self.distortions, rng)
             labels = torch.from_numpy(self.labels[rows[edges[first] : edges[first] + len(images)]]).to(self.device)
             for start, end in pairwise(edges[max(first, skip) : first + per_chunk + 1]):
                 within = slice(start - edges[first], end - edges[first])
@@ -76,7 +80,7 @@ class Feed:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             if rng is None:
                 return torch.stack(list(pool.map(lambda row: central_crop(images[row], protocol), rows)))
-            boxes = random_boxes(images.shapes[rows], protocol.smallest_crop, rng)
+            boxes = random_boxes(images.shapes[rows], protocol.facts.smallest_crop, rng)
             crops = pool.map(lambda row, box: training_crop(images[row], box, protocol.side), rows, boxes)
             return torch.stack(list(crops))
 

@@ -2,28 +2,29 @@
 
 import hashlib
 import logging
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from filelock import FileLock
 
 from cilbench.data.decode import decode, upright_size
 from cilbench.data.source import Source, Split
-from cilbench.files import cache_folder, replacing, write_text
+from cilbench.files import cache_folder, filling, replacing, write_text
 from cilbench.protocols.datasets import LARGE_SIDE, SMALL_SIDE
 from cilbench.protocols.protocol import Protocol
 from cilbench.protocols.values import digest
 
 log = logging.getLogger(__name__)
 
-_LAYOUT = 1
-"""Part of every cache's name: raise it when decoding or the files change."""
 _IMAGES_IN_FLIGHT = 64
+_ALWAYS_CHECKED_BYTES = 2**30
+"""A larger file is read through only if something has touched it since it was last found whole."""
 
 
 @dataclass
@@ -61,13 +62,17 @@ class Store:
         return digest(self.train.fingerprint, self.test.fingerprint)[:16]
 
 
-def build_store(source: Source, protocol: Protocol) -> Path:
-    """The folder of the source's cache, which is made unless these very files are already in it."""
+def build_store(source: Source, protocol: Protocol, decoder: str) -> Path:
+    """The folder of the source's cache, made unless it holds these very files. `decoder` is a hash of this code."""
     square = protocol.side if protocol.has_small_images else None
-    folder = cache_folder("images") / digest(_LAYOUT, source.stamp, square, protocol.cache_side)[:24]
-    with FileLock(f"{folder}.lock"):
-        for name, split in (("train", source.train), ("test", source.test)):
-            if not _is_whole(folder, name):
+    folder = cache_folder("images") / digest(decoder, source.stamp, square, protocol.cache_side)[:24]
+    for name, split in (("train", source.train), ("test", source.test)):
+        if _is_whole(folder, name):
+            continue
+        with filling(folder):
+            if not _is_whole(folder, name):  # another command may have had the lock for just this
+                if (folder / f"{name}.npz").exists():
+                    log.warning("the cached images in %s are damaged, and are decoded again", folder)
                 _write_split(folder, name, split, square, protocol.cache_side)
     return folder
 
@@ -75,22 +80,34 @@ def build_store(source: Source, protocol: Protocol) -> Path:
 def natural_side(source: Source) -> int:
     """The images' own side if they are small and of one size, else the usual one for large images."""
     note = cache_folder("images") / f"{source.train.stamp()[:24]}.side" if source.train.is_files else None
-    if note and note.is_file():
-        return int(note.read_text())
+    if note:
+        with suppress(OSError, ValueError):
+            return int(note.read_text())
     sizes = map(upright_size, source.train.images) if note else iter([source.train.images.shape[1:3]])
     first = next(sizes)
     side = max(first) if max(first) <= SMALL_SIDE and all(size == first for size in sizes) else LARGE_SIDE
     if note:
-        write_text(note, str(side))
+        with suppress(OSError):  # it only saves time
+            write_text(note, str(side))
     return side
 
 
 def _is_whole(folder: Path, name: str) -> bool:
+    index, pixels = folder / f"{name}.npz", folder / f"{name}.bytes"
     try:
         images = _open_split(folder, name)
+        with np.load(index) as stored:
+            checksum = int(stored["checksum"])
     except Exception:  # missing or damaged in any way: it is only a cache
         return False
-    return len(images.pixels) == 3 * images.shapes.prod(1).sum()
+    if images.pixels.nbytes <= _ALWAYS_CHECKED_BYTES:
+        return zlib.crc32(images.pixels.data) == checksum
+    if pixels.stat().st_ctime_ns > index.stat().st_mtime_ns:
+        if zlib.crc32(images.pixels.data) != checksum:
+            return False
+        with suppress(OSError):
+            index.touch()
+    return True
 
 
 def _open_split(folder: Path, name: str) -> Images:
@@ -102,15 +119,17 @@ def _open_split(folder: Path, name: str) -> Images:
 def _write_split(folder: Path, name: str, split: Split, square: int | None, short_side: int | None) -> None:
     for leftover in folder.glob("*.partial"):
         leftover.unlink()
-    content, shapes = hashlib.sha256(split.labels.tobytes()), []
+    content, checksum, shapes = hashlib.sha256(split.labels.tobytes()), 0, []
     with replacing(folder / f"{name}.bytes") as file:
         for image in _decoded(split, square, short_side):
             pixels = image.tobytes()
             file.write(pixels)
             content.update(pixels)
+            checksum = zlib.crc32(pixels, checksum)
             shapes.append(image.shape[:2])
     with replacing(folder / f"{name}.npz") as file:
-        np.savez(file, shapes=np.array(shapes), labels=split.labels, hash=digest(content.hexdigest(), shapes))
+        fingerprint = digest(content.hexdigest(), shapes)
+        np.savez(file, shapes=np.array(shapes), labels=split.labels, hash=fingerprint, checksum=checksum)
 
 
 def _decoded(split: Split, square: int | None, short_side: int | None) -> Iterator[np.ndarray]:

@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from torch.nn.modules.batchnorm import _NormBase
-
+from cilbench.engine.modes import tracks_statistics
 from cilbench.methods import Method, Protocol
-from cilbench.methods.parts.backbones import Backbone
-from cilbench.methods.roles import Role, with_roles
+from cilbench.methods.core.backbone import Backbone
+from cilbench.methods.core.roles import Role, with_roles
 from cilbench.protocols.memory import BYTES_PER_PARAMETER, Footprint, image_bytes
 
 
@@ -23,18 +22,19 @@ def footprint(method: Method[Any], exemplars: int) -> Footprint:
     parameters: Counter[Role] = Counter()
     statistic_bytes = 0
     counted: set[int] = set()
+    saved = {id(tensor) for tensor in method.state_dict(keep_vars=True).values()}
     backbone_parameters: dict[int, int] = {}
     in_backbones = {part for module in method.modules() if isinstance(module, Backbone) for part in module.modules()}
     # Most needed first, so that a tensor which two modules share is charged once, at its dearest.
     for module, role in sorted(with_roles(method), key=lambda pair: pair[1].value):
         is_kept = role in (Role.PREDICTS, Role.AUXILIARY)
         # As in the papers, a network's own buffers, such as BatchNorm's running statistics, are not charged.
-        charged = is_kept and not isinstance(module, _NormBase) and module not in in_backbones
+        charged = is_kept and not tracks_statistics(module) and module not in in_backbones
         for tensor in module.parameters(recurse=False):
             parameters[role] += 0 if id(tensor) in counted else tensor.numel()
             counted.add(id(tensor))
-        for name, buffer in module.named_buffers(recurse=False):
-            if charged and name not in module._non_persistent_buffers_set:
+        for buffer in module.buffers(recurse=False):
+            if charged and id(buffer) in saved:
                 statistic_bytes += buffer.numel() * buffer.element_size()
         if isinstance(module, Backbone) and role is Role.PREDICTS:
             backbone_parameters |= {id(tensor): tensor.numel() for tensor in module.parameters()}

@@ -13,14 +13,12 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from torch.utils._pytree import tree_leaves
 
 from cilbench.engine.tensors import save_tensors
 from cilbench.protocols.errors import Stopped
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_FILE = "checkpoint.pt"
 _COST_SHARE = 0.01
 _ASSUMED_BYTES_PER_SECOND = 2e8
 
@@ -28,8 +26,8 @@ _ASSUMED_BYTES_PER_SECOND = 2e8
 class Checkpoints:
     """Saves as often as a hundredth of the run's time pays for, and when a signal asks the run to stop."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / CHECKPOINT_FILE
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._least_wait = float(os.environ.get("CILBENCH_CHECKPOINT_SECONDS", 5))
         self._last = time.monotonic()
         self._due = self._last + self._least_wait
@@ -43,8 +41,7 @@ class Checkpoints:
         content = state()
         if stopping is None and self._least_wait:
             # The size says what a save will cost before one has been timed, and after the model has grown.
-            size = sum(leaf.nbytes for leaf in tree_leaves(content) if isinstance(leaf, torch.Tensor))
-            self._due = self._last + size / _ASSUMED_BYTES_PER_SECOND / _COST_SHARE
+            self._due = self._last + _tensor_bytes(content) / _ASSUMED_BYTES_PER_SECOND / _COST_SHARE
             if start < self._due:
                 return
         try:
@@ -82,3 +79,9 @@ class Checkpoints:
                 signal.signal(number, handler)
         if self._signal is not None:
             raise Stopped(self._signal)
+
+
+def _tensor_bytes(content: object) -> int:
+    if isinstance(content, dict):
+        return sum(map(_tensor_bytes, content.values()))
+    return content.nbytes if isinstance(content, torch.Tensor) else 0

@@ -1,17 +1,35 @@
 """Scores a method on the test images. Nothing here flows back into training."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cilbench.engine.herding import unit
-from cilbench.methods import Task
+from cilbench.methods import Method, Task
 from cilbench.protocols.errors import Diverged
 from cilbench.protocols.metrics import Accuracy
 
 _ROWS_AT_ONCE = 1024
+
+
+class Score(NamedTuple):
+    accuracy: Accuracy
+    predictions: Tensor
+
+
+def evaluate(method: Method[Any], features: Tensor, labels: np.ndarray, class_means: Tensor | None) -> dict[str, Score]:
+    """By the method's own `head`, and by `nme` if there are class means."""
+    classifiers: dict[str, Callable[[Tensor], Tensor]] = {"head": method.classify}
+    if class_means is not None:
+        classifiers["nme"] = lambda rows: nearest_mean(rows, class_means)
+    tasks, scores = method.protocol.tasks[: method.task.index + 1], {}
+    for name, classify in classifiers.items():
+        ranked = best_classes(classify, features, method.task.classes)
+        scores[name] = Score(accuracy(ranked, labels, tasks), torch.from_numpy(ranked[:, 0].astype(np.int16)))
+    return scores
 
 
 def nearest_mean(features: Tensor, class_means: Tensor) -> Tensor:

@@ -1,7 +1,10 @@
 """Tensors on disk, and hashes of their content."""
 
+import errno
 import hashlib
 import logging
+import pickle
+import re
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
-    values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    values = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
     return f"{tensor.dtype}{tuple(tensor.shape)}{hashlib.sha256(values.data).hexdigest()}"
 
 
@@ -31,15 +34,30 @@ def save_tensors(path: Path, state: dict[str, Any]) -> None:
             raise OSError(f"cannot write {path}: {error.__context__ or error}") from error
 
 
-def load_tensors(path: Path, device: torch.device) -> dict[str, Any] | None:
-    """What `save_tensors` wrote. A damaged file is named and counts as absent."""
+def load_tensors(path: Path) -> dict[str, Any] | None:
+    """What `save_tensors` wrote, on the CPU. A damaged file is named and counts as absent; other errors are raised."""
     if not path.is_file():
         return None
+    if (problem := damage(path)) is None:
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        except (RuntimeError, pickle.UnpicklingError) as error:
+            # PyTorch reads some fields of the archive that Python does not check.
+            if isinstance(error, RuntimeError) and not re.search("PytorchStreamReader|inline_container", str(error)):
+                raise
+            problem = str(error)
+    log.warning("%s is damaged and was not used (%s)", path, problem.partition("\n")[0][:120])
+    return None
+
+
+def damage(path: Path) -> str | None:
+    """What is wrong with the file's content. torch.load does not check the checksums."""
     try:
-        with zipfile.ZipFile(path) as archive:  # torch.load does not check the checksums
-            if archive.testzip():
-                raise ValueError("a checksum is wrong")
-        return torch.load(path, map_location=device, weights_only=True)
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() and "a checksum is wrong"
+    except MemoryError:
+        raise
     except Exception as error:
-        log.warning("%s is damaged and was not used (%s)", path, str(error).partition("\n")[0][:120])
-        return None
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a seek to a wrong offset
+            raise
+        return str(error)

@@ -7,31 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from cilbench.data.feed import Feed, batch_edges
+from cilbench.engine.conditions import Conditions
 from cilbench.engine.device import seed_torch
 from cilbench.methods import Batch, Recipe, Train
-from cilbench.methods.roles import Role, with_roles
 from cilbench.protocols.errors import Diverged
-from cilbench.reporting.records import Compile
-
-
-def set_modes(method: nn.Module, stage: Train) -> list[nn.Parameter]:
-    """Freeze all that the stage does not name, and return what it trains."""
-    trains = [method] if stage.trains is None else stage.trains
-    tracks = trains if stage.updates_batch_norm is None else stage.updates_batch_norm
-    trained, tracking, frozen = (
-        {part for module in modules for part in module.modules()} for modules in (trains, tracks, stage.freezes)
-    )
-    method.requires_grad_(False)
-    for module, role in with_roles(method):
-        is_student = role is not Role.TEACHER and module not in frozen
-        module.training = is_student and module in (tracking if isinstance(module, _NormBase) else trained)
-        if is_student and module in trained:
-            for parameter in module.parameters(recurse=False):
-                parameter.requires_grad_()
-    return [parameter for parameter in method.parameters() if parameter.requires_grad]
 
 
 def make_optimizer(parameters: list[nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
@@ -46,17 +27,19 @@ class Trainer:
 
     def __init__(
         self,
-        method: nn.Module,
+        parameters: list[nn.Parameter],
         stage: Train,
-        recipe: Recipe,
         feed: Feed,
         rows: np.ndarray,
         seed: Sequence[int],
-        compile: Compile,
+        conditions: Conditions,
     ) -> None:
+        if not parameters:
+            raise ValueError(f"stage '{stage.name}' has nothing to train: all that it names is frozen")
+        recipe, compile = stage.recipe.scaled(conditions.epochs_scale), conditions.compile
         self.loss, self.recipe, self.feed, self.seed = stage.loss, recipe, feed, seed
         self.rows = rows.repeat(2) if len(rows) == 1 else rows  # BatchNorm needs two: here, two views
-        self.optimizer = make_optimizer(set_modes(method, stage), recipe)
+        self.optimizer = make_optimizer(parameters, recipe)
         self.steps_per_epoch = len(batch_edges(len(self.rows), recipe.batch_size)) - 1
         self.steps_done = 0
         self.compiled_loss = stage.loss
@@ -103,5 +86,6 @@ class Trainer:
         return {"steps_done": self.steps_done, "sums": self.sums, "optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps_done, self.sums = state["steps_done"], state["sums"]
+        self.steps_done = state["steps_done"]
+        self.sums = {name: total.to(self.feed.device) for name, total in state["sums"].items()}
         self.optimizer.load_state_dict(state["optimizer"])

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from cilbench.protocols.memory import MB
-from cilbench.reporting.records import Record
-from cilbench.reporting.table import Spread, number
+from cilbench.records.record import Record
+from cilbench.reporting.cells import Spread, number
 
 
 @dataclass(frozen=True)

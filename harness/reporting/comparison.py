@@ -8,10 +8,11 @@ from cilbench.protocols.errors import UsageError, unknown
 from cilbench.protocols.memory import MB_NOTE
 from cilbench.protocols.published import Published
 from cilbench.protocols.schedule import Schedule
+from cilbench.records.record import Record
+from cilbench.records.table import Cell, Table
+from cilbench.reporting.cells import MISSING, Spread, number, ranks
 from cilbench.reporting.columns import COLUMNS, DEFAULT_COLUMNS
 from cilbench.reporting.grouping import Arena, Series, arenas
-from cilbench.reporting.records import Record
-from cilbench.reporting.table import MISSING, Cell, Spread, Table, number, ranks
 
 Block = dict[str, list[Cell]]
 """One arena's cells, by the label of their row."""

@@ -5,12 +5,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from cilbench.protocols.datasets import CUSTOM, DATASETS, custom_dataset
+from cilbench.protocols.datasets import DATASETS, custom_dataset
 from cilbench.protocols.protocol import Protocol
 from cilbench.protocols.schedule import Schedule
 from cilbench.protocols.values import digest
-from cilbench.reporting.records import Record, Setup
-from cilbench.reporting.table import TIMES
+from cilbench.records.record import Record, Setup
+from cilbench.reporting.cells import TIMES
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -62,7 +62,7 @@ class Arena:
         """One sentence for a caption."""
         setup = self.series[0].setup
         data = setup.data
-        copy = f"{data.name}, " if data.name and self.schedule.dataset != CUSTOM else ""
+        copy = f"{data.name}, " if data.name and not self.schedule.is_custom else ""
         rules = {str(series.setup.protocol.exemplars) for series in self.series if series.setup.protocol.exemplars}
         facts = [
             f"{copy}{data.split} ({data.train_images:,} training images, {data.test_images:,} scored)",
@@ -70,6 +70,13 @@ class Arena:
             *([f"exemplars {rules.pop()}"] if len(rules) == 1 else []),
             *([f"not the standard protocol: {', '.join(self.departures)}"] if self.departures else []),
         ]
+        noted = grouped(
+            dict.fromkeys(
+                (note, series.setup.method.title) for series in self.series for note in series.setup.method.notes
+            ),
+            lambda pair: pair[0],
+        )
+        facts += [f"{', '.join(title for _, title in pairs)} with {note}" for note, pairs in noted.items()]
         return f"{self.title}: {'; '.join(facts)}."
 
 
@@ -88,6 +95,7 @@ def arenas(records: Sequence[Record]) -> list[Arena]:
         for series in _by_class_order(list({record.setup.key: record for record in equal}.values()))
     ]
     found = [_arena(series) for series in grouped(all_series, _shared_conditions).values()]
+    _tell_apart(found)
     for namesakes in grouped(found, lambda arena: arena.title).values():
         for number, arena in enumerate(namesakes, start=1):
             if len(namesakes) > 1:
@@ -136,17 +144,36 @@ def _arena(members: list[Series]) -> Arena:
     if len(rules) == 1 and rules != {standard.exemplars}:
         departures.append(f"exemplars {next(iter(rules))}")
 
-    mixed_precision = len({series.setup.precision for series in members}) > 1
     for series in members:
-        method, rule = series.setup.method, series.setup.protocol.exemplars
-        series.notes = [
-            *([str(rule)] if rule and len(rules) > 1 else []),
-            *(["tuned"] if method.tuned else [f"{name}={value}" for name, value in method.changed.items()]),
-            *([series.setup.precision] if mixed_precision else []),
-            *([f"order {series.fixed_order}"] if series.fixed_order is not None else []),
-        ]
-    for namesakes in grouped(members, lambda series: series.label).values():
-        for series in namesakes if len(namesakes) > 1 else ():
-            method = series.setup.method
-            series.notes.append(f"version {digest(method.name, method.code, method.settings)[:6]}")
+        rule = series.setup.protocol.exemplars
+        series.notes = [str(rule)] if len(rules) > 1 and rule not in (None, standard.exemplars) else []
     return Arena(Schedule(dataset=protocol.dataset, base=protocol.base, step=protocol.step), members, departures)
+
+
+def _tell_apart(found: list[Arena]) -> None:
+    """A label is a row across all the protocols, so what differs between any two series of a title goes into it."""
+    everything = [series for arena in found for series in arena.series]
+    mixed_precision = len({series.setup.precision for series in everything}) > 1
+    for namesakes in grouped(everything, lambda series: series.setup.method.title).values():
+        names = {series.setup.method.name for series in namesakes}
+        versions = grouped(
+            {(each.setup.method.name, each.setup.method.code) for each in namesakes}, lambda pair: pair[0]
+        )
+        for series in namesakes:
+            method = series.setup.method
+            series.notes += [
+                *([method.name] if len(names) > 1 else []),
+                *(["own network"] if series.records[0].has_own_network else []),
+                *(["tuned"] if method.tuned else [f"{name}={value}" for name, value in method.changed.items()]),
+                *([series.setup.precision] if mixed_precision else []),
+                *([f"order {series.fixed_order}"] if series.fixed_order is not None else []),
+                *([f"version {method.version}"] if len(versions[method.name]) > 1 else []),
+            ]
+    # What is left differs in its defaults, or in what tuning chose.
+    for namesakes in (own for arena in found for own in grouped(arena.series, lambda series: series.label).values()):
+        for series in namesakes if len(namesakes) > 1 else ():
+            method, others = series.setup.method, [other.setup.method.settings for other in namesakes]
+            differing = [
+                name for name, value in method.settings.items() if any(own.get(name) != value for own in others)
+            ]
+            series.notes += [f"{name}={method.settings[name]}" for name in differing] or [f"stages {method.stages}"]

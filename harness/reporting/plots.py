@@ -15,9 +15,9 @@ from matplotlib.ticker import MaxNLocator
 from cilbench.files import replacing
 from cilbench.protocols.errors import UsageError, unknown
 from cilbench.protocols.memory import COUNTS, MB, Count
+from cilbench.records.record import Record
 from cilbench.reporting.columns import COLUMNS
 from cilbench.reporting.grouping import Arena, Series, arenas, grouped
-from cilbench.reporting.records import Record
 
 _WIDTH = 3.3
 _STYLE: Any = {

@@ -6,6 +6,7 @@ import io
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from rich.text import Text
 from tabulate import tabulate
 
 from cilbench.files import write_text
-from cilbench.reporting.table import MISSING, TIMES, Cell, Format, Table
+from cilbench.protocols.values import digest
+from cilbench.records.table import Cell, Table
+from cilbench.reporting.cells import MISSING, TIMES, Format
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -58,6 +61,18 @@ def save_table(table: Table, stem: Path) -> Path:
     for suffix, text in files.items():
         write_text(stem.with_name(f"{stem.name}.{suffix}"), text)
     return stem.with_name(f"{stem.name}.tex")
+
+
+def free_stem(table: Table, stem: Path) -> Path:
+    """`stem`, unless a table of other data lies there: two of the user's datasets have one protocol's name."""
+
+    def data_of(rows: list[dict[str, Any]]) -> list[str]:
+        return sorted({row["data"] for row in rows})
+
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if data_of(json.loads(stem.with_name(f"{stem.name}.json").read_bytes())) != data_of(table.data):
+            return stem.with_name(f"{stem.name}-{digest(data_of(table.data))[:6]}")
+    return stem
 
 
 def latex(table: Table) -> str:

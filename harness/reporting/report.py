@@ -8,12 +8,12 @@ from importlib.resources import files
 from string import Template
 
 from cilbench.protocols.published import Published
+from cilbench.records.record import Record
+from cilbench.records.study import Study
 from cilbench.reporting.comparison import comparison_table
 from cilbench.reporting.grouping import Arena, arenas
 from cilbench.reporting.plots import figures, write_figure
-from cilbench.reporting.records import Record
 from cilbench.reporting.render import html_table
-from cilbench.reporting.study_files import Study
 
 _DETAILS = ("old", "new", "forgetting", "nme", "exemplars", "extra_mb", "mb", "time")
 

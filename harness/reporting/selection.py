@@ -6,7 +6,7 @@ from pathlib import Path
 from cilbench.protocols.errors import UsageError, unknown
 from cilbench.protocols.published import Published, published_figures
 from cilbench.protocols.schedule import Schedule
-from cilbench.reporting.records import Record, finished_records
+from cilbench.records.record import Record, finished_records
 
 
 def select(

@@ -6,10 +6,11 @@ from itertools import pairwise
 from typing import Any
 
 from cilbench.protocols.memory import COUNTS, MB, MB_NOTE, Count
+from cilbench.records.record import Record
+from cilbench.records.table import Table
+from cilbench.reporting.cells import cells, number
 from cilbench.reporting.columns import COLUMNS
 from cilbench.reporting.grouping import Series, arenas, grouped
-from cilbench.reporting.records import Record
-from cilbench.reporting.table import Table, cells, number
 
 
 @dataclass(frozen=True)

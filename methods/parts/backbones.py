@@ -1,4 +1,4 @@
-"""Feature extractors: images in, one float32 vector each out."""
+"""The backbones that a protocol can name."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,33 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cilbench.methods.core.backbone import Backbone
 from cilbench.protocols.datasets import SMALL_SIDE
 from cilbench.protocols.errors import unknown
 
 TIMM = "timm:"
-
-
-class Backbone(nn.Module):
-    """Mixed precision stops here, so that heads and losses are float32 without having to ask."""
-
-    def __init__(self, layers: nn.Module, dim: int, last_stage: str = "", awaits_weights: bool = False) -> None:
-        """`last_stage` is its path in `layers`. The engine gives pre-trained weights to a backbone that awaits them."""
-        super().__init__()
-        self.last_stage, self.awaits_weights = last_stage, awaits_weights
-        self.layers = layers
-        self.dim = dim
-        self.mixed_precision = False
-
-    def load_pretrained(self, weights: dict[str, Tensor]) -> None:
-        """By position, since a method may have wrapped the last stage, which changes names."""
-        self.layers.load_state_dict(dict(zip(self.layers.state_dict(), weights.values(), strict=True)))
-        self.awaits_weights = False
-
-    def forward(self, images: Tensor) -> Tensor:
-        if not self.mixed_precision:
-            return self.layers(images)
-        with torch.autocast(images.device.type, torch.bfloat16):
-            return self.layers(images).float()
 
 
 class Branches(nn.ModuleList):
@@ -125,7 +103,7 @@ def _from_timm(name: str) -> Backbone:
         model: Any = timm.create_model(name, pretrained=False, num_classes=0)
     stages = getattr(model, "feature_info", None)
     last_stage = stages[-1]["module"] if stages else ""
-    return Backbone(model.to(torch.get_default_device()), model.head_hidden_size, last_stage, awaits_weights=True)
+    return Backbone(model.to(torch.get_default_device()), model.head_hidden_size, last_stage)
 
 
 def make_backbone(name: str, side: int) -> Backbone:

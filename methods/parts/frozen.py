@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cilbench.methods import Batch, Fit, Method, MethodConfig, Protocol, Recipe, Stage, Task, Train
+from cilbench.methods import Batch, Fit, FromScratch, Method, MethodConfig, Protocol, Recipe, Stage, Task, Train
 
 
 class FrozenConfig(MethodConfig):
@@ -22,7 +22,8 @@ class FrozenMethod(Method[FrozenConfigT]):
 
     @classmethod
     def pretrained_defaults(cls, protocol: Protocol) -> FrozenConfigT:
-        return cls.defaults(protocol).model_copy(update={"base": None})
+        config = cls.defaults(protocol)
+        return config.model_copy(update={"base": None}) if isinstance(config.base, FromScratch) else config
 
     @abstractmethod
     def first_head(self, classes: int) -> nn.Module:

@@ -20,7 +20,7 @@ def wide_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 
 def appended(old: Tensor, new: Tensor) -> nn.Parameter:
-    return nn.Parameter(torch.cat([old.detach(), new]))
+    return nn.Parameter(torch.cat([old.detach(), new]), old.requires_grad)
 
 
 class LinearHead(nn.Module):
@@ -42,7 +42,7 @@ class LinearHead(nn.Module):
         bound = math.sqrt((1 if self.like_torch else 3) / (dim + new_features))
         weight = uniform(classes + count, dim + new_features, bound=bound)
         weight[:classes, :dim] = self.weight.detach()
-        self.weight = nn.Parameter(weight)
+        self.weight = nn.Parameter(weight, self.weight.requires_grad)
         self.bias = appended(self.bias, uniform(count, bound=bound) if self.like_torch else torch.zeros(count))
 
     @torch.no_grad()

@@ -6,8 +6,20 @@ from typing import TypeVar, cast
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cilbench.methods import Batch, LinearHead, Method, MethodConfig, Protocol, Recipe, Stage, Task, Train, teacher_of
-from cilbench.methods.parts.recipes import DIGITS, DIGITS_SOURCE, SURVEY_BASE, SURVEY_SOURCE
+from cilbench.methods import (
+    Batch,
+    FromScratch,
+    LinearHead,
+    Method,
+    MethodConfig,
+    Protocol,
+    Recipe,
+    Stage,
+    Task,
+    Train,
+    teacher_of,
+)
+from cilbench.methods.parts.recipes import SURVEY_BASE, SURVEY_SOURCE, unpublished
 
 
 class LinearConfig(MethodConfig):
@@ -26,9 +38,11 @@ class LinearMethod(Method[LinearConfigT]):
 
     @classmethod
     def defaults(cls, protocol: Protocol) -> LinearConfigT:
-        digits = {"source": DIGITS_SOURCE, "base": DIGITS, "learn": DIGITS}
-        values = digits if protocol.dataset == "digits" else {"source": SURVEY_SOURCE}
-        return cast(LinearConfigT, cls.config_type.model_validate(values))
+        fields = cls.config_type.model_fields.items()
+        # What an author's subclass has written out stays as it is.
+        ours = [name for name, field in fields if isinstance(field.default, FromScratch) or field.is_required()]
+        values = {name: value for name, value in unpublished("linear", protocol).items() if name in ("source", *ours)}
+        return cast(LinearConfigT, cls.config_type.model_validate({"source": SURVEY_SOURCE} | values))
 
     def build(self) -> None:
         super().build()

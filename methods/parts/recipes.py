@@ -1,16 +1,47 @@
-"""Training recipes that several methods start from."""
+"""Default settings that several methods start from, and all of those for `digits`.
 
-from cilbench.methods.config import Recipe
+This file is outside the hash of a run's code, since all that it yields is settings and a run's key holds those. So
+nothing that computes belongs here.
+"""
 
-DIGITS_SOURCE = "none published; ours for digits"
-DIGITS = Recipe(epochs=30, lr=0.02, batch_size=32)
-DIGITS_FROZEN = DIGITS.but(lr=0.002)
-"""For a backbone that is frozen after the first task: a gentler rate keeps its features general."""
+from typing import Any
+
+from cilbench.methods.core.config import FromScratch
+from cilbench.protocols.datasets import Family
+from cilbench.protocols.protocol import Protocol
 
 SURVEY_SOURCE = "the code of the CIL survey (Zhou et al., TPAMI 2024)"
-SURVEY_BASE = Recipe(epochs=200, lr=0.1, milestones=(60, 120, 170))
+SURVEY_BASE = FromScratch(epochs=200, lr=0.1, milestones=(60, 120, 170))
 
 
-def survey_recipe(epochs: int, *milestones: int) -> Recipe:
+def survey_recipe(epochs: int, *milestones: int) -> FromScratch:
     """The survey's recipe for tasks after the first."""
-    return Recipe(epochs=epochs, lr=0.1, milestones=milestones, weight_decay=2e-4)
+    return FromScratch(epochs=epochs, lr=0.1, milestones=milestones, weight_decay=2e-4)
+
+
+DIGITS = FromScratch(epochs=30, lr=0.02, batch_size=32)
+DIGITS_FROZEN = FromScratch.like(DIGITS, lr=0.002)
+"""For a backbone that is frozen after the first task: a gentler rate keeps its features general."""
+_DIGITS_ADAM = FromScratch(epochs=20, lr=1e-3, batch_size=32, weight_decay=2e-4, optimizer="adam")
+
+_UNPUBLISHED: dict[Family, dict[str, dict[str, Any]]] = {
+    "digits": {
+        "linear": {"base": DIGITS, "learn": DIGITS, "compress": FromScratch.like(DIGITS, weight_decay=0)},
+        "joint": {"base": DIGITS},
+        "create": {"base": DIGITS, "learn": DIGITS, "balance": FromScratch.like(DIGITS, epochs=10, lr=0.005)},
+        "beef": {"base": DIGITS, "expand": DIGITS, "fuse": FromScratch.like(DIGITS, lr=0.05)},
+        # At the published weights the small network cannot move, and learns no new class.
+        "pass": {"base": _DIGITS_ADAM, "learn": _DIGITS_ADAM, "kd_weight": 0.2, "proto_weight": 1},
+        "fecam": {"base": DIGITS_FROZEN},
+        "simplecil": {"base": DIGITS_FROZEN},
+        "ranpac": {"base": DIGITS_FROZEN, "width": 1000, "ridge": None},
+        "acil": {"base": DIGITS_FROZEN, "width": 1000, "ridge": 0.1},
+    }
+}
+
+
+def unpublished(method: str, protocol: Protocol) -> dict[str, Any]:
+    """Our own settings, chosen on validation images, for data that no paper gives any for. Otherwise nothing."""
+    family = protocol.facts.family
+    ours = _UNPUBLISHED.get(family, {}).get(method)
+    return {"source": f"none published; ours for {family}", **ours} if ours else {}

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
 from cilbench.methods import (
+    FromScratch,
     Range,
     Recipe,
     Task,
@@ -26,7 +27,7 @@ _MOST_ROWS_TO_CHOOSE_ON = 20_000
 
 
 class RidgeConfig(FrozenConfig):
-    base: Recipe | None = Recipe(epochs=160, lr=0.1, milestones=(120, 140))
+    base: Recipe | None = FromScratch(epochs=160, lr=0.1, milestones=(120, 140))
     width: int = Field(ge=1, le=65_536)
     """The number M of random features. The state holds M x M numbers."""
     ridge: PositiveFloat | None

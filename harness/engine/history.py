@@ -1,0 +1,58 @@
+"""What a run has done so far. With the method's state and the exemplars, it is all that a checkpoint holds."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cilbench.records.record import StageResult, TaskResult
+
+
+@dataclass
+class StageUnderWay:
+    rows: np.ndarray
+    seconds: float = 0
+    epochs: int = 0
+    images_shown: float = 0
+    trainer: dict[str, Any] | None = None
+
+
+@dataclass
+class History:
+    tasks: list[TaskResult] = field(default_factory=list)
+    stages: list[StageResult] = field(default_factory=list)
+    """The finished stages of the task under way."""
+    current: StageUnderWay | None = None
+    predictions: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def epochs(self) -> int:
+        return sum(stage.epochs for stage in self._all_stages()) + (self.current.epochs if self.current else 0)
+
+    @property
+    def images_shown(self) -> float:
+        finished = sum(stage.images * stage.epochs for stage in self._all_stages())
+        return finished + (self.current.images_shown if self.current else 0)
+
+    def _all_stages(self) -> list[StageResult]:
+        return [stage for task in self.tasks for stage in task.stages] + self.stages
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "tasks": [result.model_dump_json() for result in self.tasks],
+            "stages": [result.model_dump_json() for result in self.stages],
+            "current": self.current and vars(self.current) | {"rows": torch.tensor(self.current.rows)},
+            "predictions": self.predictions,
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        current = state["current"]
+        return cls(
+            [TaskResult.model_validate_json(result) for result in state["tasks"]],
+            [StageResult.model_validate_json(result) for result in state["stages"]],
+            current and StageUnderWay(**current | {"rows": current["rows"].numpy()}),
+            state["predictions"],
+        )

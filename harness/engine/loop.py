@@ -1,0 +1,142 @@
+"""Takes one method through a protocol, task by task and stage by stage."""
+
+import time
+import typing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cilbench.data.feed import Feed
+from cilbench.engine.accounting import footprint, images_held
+from cilbench.engine.conditions import Conditions
+from cilbench.engine.device import seed_torch
+from cilbench.engine.evaluation import evaluate
+from cilbench.engine.exemplars import Exemplars
+from cilbench.engine.growth import grow
+from cilbench.engine.history import History, StageUnderWay
+from cilbench.engine.modes import training
+from cilbench.engine.passes import Features, extract, fit
+from cilbench.engine.training import Trainer
+from cilbench.methods import Fit, Method, Train
+from cilbench.protocols.errors import Diverged
+from cilbench.records.record import StageResult, TaskResult
+
+_POOL, _STAGE, _FINISH = 3, 4, 5
+
+
+class Watcher(typing.Protocol):
+    """Is told what happens, and changes nothing."""
+
+    def stepped(self, images: float, stage: str, epochs: int, losses: dict[str, float] | None) -> None:
+        """`losses` are the means of the epoch, if the step has ended one."""
+
+    def ended_task(self, result: TaskResult) -> None: ...
+
+    def could_stop(self) -> None:
+        """The loop's `state_dict` would now let it go on with the same results."""
+
+
+class TaskLoop:
+    def __init__(self, method: Method[Any], train: Feed, test: Feed, conditions: Conditions) -> None:
+        self.method, self.train, self.test, self.conditions = method, train, test, conditions
+        self.tasks = method.protocol.tasks
+        self.features: Features = partial(extract, method, method.features)
+        self.exemplars = Exemplars(method.protocol.exemplars, partial(extract, method, method.herding_features, train))
+        self.class_means: Tensor | None = None
+        self.history = History()
+        self._trainer: Trainer | None = None
+        grow(method, self.tasks[0], conditions)
+
+    def run(self, watcher: Watcher) -> None:
+        while len(self.history.tasks) < len(self.tasks):
+            self.run_stages(watcher)
+            self.end_task()
+            watcher.ended_task(self.history.tasks[-1])
+
+    def run_stages(self, watcher: Watcher) -> None:
+        """Those of the task under way that are not yet done."""
+        self._catch_up()
+        history, task, seed = self.history, self.method.task, self.conditions.seed
+        for index, stage in list(enumerate(self.method.stages(task)))[len(history.stages) :]:
+            watcher.could_stop()
+            start = time.perf_counter()
+            if history.current is None:
+                rng = np.random.default_rng([seed, _POOL, task.index, index])
+                history.current = StageUnderWay(self.exemplars.pool(stage.data, self._new_rows(), rng))
+            now, position = history.current, (seed, _STAGE, task.index, index)
+            start -= now.seconds
+            try:
+                if isinstance(stage, Fit):
+                    fit(self.method, stage, self.train, now.rows, position, self.features)
+                else:
+                    self._train(stage, now, position, start, watcher)
+            except Diverged as error:
+                raise Diverged(f"{error} of stage '{stage.name}' in task {task.index + 1}") from None
+            seconds, history.current = time.perf_counter() - start, None
+            history.stages.append(
+                StageResult(name=stage.name, images=len(now.rows), epochs=now.epochs, seconds=seconds)
+            )
+
+    def _train(self, stage: Train, now: StageUnderWay, seed: tuple[int, ...], start: float, watcher: Watcher) -> None:
+        with training(self.method, stage) as parameters:
+            trainer = Trainer(parameters, stage, self.train, now.rows, seed, self.conditions)
+            if now.trainer:
+                trainer.load_state_dict(now.trainer)
+            self._trainer, images = trainer, len(now.rows) / trainer.steps_per_epoch
+            for losses in trainer.steps():
+                now.seconds, now.images_shown = time.perf_counter() - start, images * trainer.steps_done
+                now.epochs += losses is not None
+                watcher.stepped(images, stage.name, trainer.recipe.epochs, losses)
+                watcher.could_stop()
+            self._trainer = None
+
+    def end_task(self) -> None:
+        """The method's last word, the exemplars, and the test."""
+        method, task, history = self.method, self.method.task, self.history
+        seed_torch(self.conditions.device, self.conditions.seed, _FINISH, task.index)
+        with torch.no_grad():
+            method.eval().finish(task)
+
+        start = time.perf_counter()
+        class_sizes = np.bincount(self.train.labels)[: task.classes].tolist()
+        self.exemplars.update(self._new_rows(), images_held(method, method.protocol, class_sizes))
+        if method.protocol.exemplars:
+            self.class_means = self.exemplars.class_means(partial(self.features, self.train))
+        herded = time.perf_counter()
+
+        rows = self.test.rows_of(0, task.classes)
+        scores = evaluate(method, self.features(self.test, rows), self.test.labels[rows], self.class_means)
+        history.predictions |= {f"{name}_{task.index}": score.predictions for name, score in scores.items()}
+        result = TaskResult(
+            classes=task.classes,
+            head=scores["head"].accuracy,
+            nme=scores["nme"].accuracy if "nme" in scores else None,
+            footprint=footprint(method, sum(self.exemplars.counts)),
+            stages=tuple(history.stages),
+            herding_seconds=herded - start,
+            evaluation_seconds=time.perf_counter() - herded,
+        )
+        history.tasks, history.stages = [*history.tasks, result], []
+
+    def _new_rows(self) -> list[np.ndarray]:
+        return self.train.rows_by_class(self.method.task.old_classes, self.method.task.classes)
+
+    def _catch_up(self) -> None:
+        """Grow the method to the task under way."""
+        for task in self.tasks[self.method.task.index + 1 : len(self.history.tasks) + 1]:
+            grow(self.method, task, self.conditions)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.history.current and self._trainer:
+            self.history.current.trainer = self._trainer.state_dict()
+        exemplars = [rows.tolist() for rows in self.exemplars.rows]
+        return {"method": self.method.state_dict(), "exemplars": exemplars, **self.history.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history = History.from_state_dict(state)
+        self._catch_up()
+        self.method.load_state_dict(state["method"])
+        self.exemplars.rows = [np.array(rows, dtype=int) for rows in state["exemplars"]]

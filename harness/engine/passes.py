@@ -1,0 +1,49 @@
+"""Passes over images that take no step."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cilbench.data.feed import Feed
+from cilbench.engine.device import seed_torch
+from cilbench.methods.core.backbone import Backbone
+from cilbench.methods.core.interface import Method
+from cilbench.methods.core.stages import Fit
+
+Features = Callable[[Feed, np.ndarray], Tensor]
+"""The method's features of some rows of a split, as it is tested."""
+
+_AUGMENTED_AT_ONCE = 128
+
+
+@torch.no_grad()
+def extract(method: nn.Module, features: Callable[[Tensor], Tensor], feed: Feed, rows: np.ndarray) -> Tensor:
+    method.eval()
+    return torch.cat([features(images) for images in feed.plain(rows)])
+
+
+@torch.no_grad()
+def fit(method: Method[Any], stage: Fit, feed: Feed, rows: np.ndarray, seed: Sequence[int], plain: Features) -> None:
+    seed_torch(feed.device, *seed)
+    method.eval()
+    if stage.augmented:
+        batches = feed.augmented(rows, _AUGMENTED_AT_ONCE, seed)
+        features = torch.cat([method.features(batch.images) for batch in batches])
+    else:
+        features = plain(feed, rows)
+    stage.fit(features, torch.from_numpy(feed.labels[rows]).to(feed.device))
+
+
+def uses_protocols_backbone(method: Method[Any], feed: Feed) -> bool:
+    """Whether any layer of it runs when the method looks at an image."""
+    backbones = [module for module in method.modules() if isinstance(module, Backbone) and module.is_protocols]
+    ran: list[nn.Module] = []
+    with ExitStack() as hooks:
+        for layer in {layer for backbone in backbones for layer in backbone.modules()}:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda module, _: ran.append(module)))
+        extract(method, method.features, feed, np.zeros(2, dtype=int))
+    return bool(ran)

@@ -1,0 +1,37 @@
+"""Settings of the process that a run computes under."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from cilbench.protocols.protocol import Protocol
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@contextmanager
+def running_on(device: torch.device, protocol: Protocol) -> Iterator[None]:
+    """Sets the process up for a run, and leaves it as it was."""
+    with ExitStack() as settings:
+        settings.enter_context(torch.random.fork_rng([torch.cuda.current_device()] if device.type == "cuda" else []))
+        settings.enter_context(torch.enable_grad())
+        if device.type == "cuda":  # with TF32, float32 would mean ten bits of mantissa on some GPUs and not on others
+            settings.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False))
+        # Not `torch.set_num_threads`, which changes for good how MKL threads its solvers.
+        if protocol.is_tiny and torch.get_num_threads() > 1:
+            settings.enter_context(threadpool_limits(1, "openmp"))
+        yield
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands every large freed block back, and the kernel then zeroes each activation afresh.
+
+    This cannot be undone, so it is only for processes that are ours.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 2**31 - 1)

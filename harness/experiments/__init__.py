@@ -1,1 +1,0 @@
-"""From what a user asks for to finished runs: options, plans, grids and studies."""

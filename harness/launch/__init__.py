@@ -1,0 +1,1 @@
+"""Doing jobs: one run, a grid, local processes, Ray and Slurm."""

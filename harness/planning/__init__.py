@@ -1,0 +1,1 @@
+"""Options, to checked plans, to jobs."""

@@ -1,0 +1,182 @@
+"""Resolves an experiment into a plan for each method and protocol. All checks happen here, before any training."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+from pydantic import ValidationError
+
+from cilbench.data.readers.locate import is_at_hand, open_source
+from cilbench.data.source import Source
+from cilbench.data.store import natural_side
+from cilbench.methods import MethodConfig, Protocol
+from cilbench.methods.core.registry import MethodType
+from cilbench.methods.parts.backbones import TIMM, backbone_dim
+from cilbench.planning.forecast import TaskForecast, forecast
+from cilbench.planning.options import Experiment
+from cilbench.planning.pretrained import for_timm
+from cilbench.protocols.datasets import DATASETS, custom_dataset
+from cilbench.protocols.errors import UsageError, first_problem, unknown
+from cilbench.protocols.memory import COUNTS, MB, Count, ExemplarRule, Footprint, image_bytes
+from cilbench.protocols.schedule import Schedule, class_order
+from cilbench.reuse.methods import FixedMethod, explained, fix_method
+
+
+class DoesNotFit(UsageError):
+    """A method needs more memory than it was given."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    experiment: Experiment
+    reference: str
+    method: FixedMethod
+    config: MethodConfig
+    protocol: Protocol
+    source: Source | None
+    """None for data that has yet to be downloaded."""
+
+    @property
+    def kind(self) -> MethodType:
+        return self.method.kind
+
+    @cached_property
+    def class_sizes(self) -> list[int]:
+        return self.source.class_sizes if self.source else DATASETS[self.protocol.dataset].nominal_class_sizes()
+
+    def order(self, seed: int) -> list[int]:
+        fixed = self.experiment.order_seed
+        return class_order(self.protocol.classes, seed if fixed is None else fixed)
+
+    @cached_property
+    def tasks(self) -> list[TaskForecast]:
+        """For the first seed. Other class orders differ only where the classes differ in size."""
+        sizes = [self.class_sizes[label] for label in self.order(self.experiment.seeds[0])]
+        with _asking(self.kind):
+            return forecast(self.kind, self.config, self.protocol, sizes, self.experiment.epochs_scale)
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.tasks[-1].footprint
+
+    @property
+    def is_saturated(self) -> bool:
+        """Whether the exemplar memory has room for all of the training data."""
+        return self.protocol.exemplars is not None and self.footprint.exemplars >= sum(self.class_sizes)
+
+    def within(self, budget_bytes: int, count: Count) -> "Plan":
+        """With as many exemplars as fit beside the method's largest model and statistics."""
+        fixed = max(task.footprint.counted(count) - task.footprint.exemplar_bytes for task in self.tasks)
+        each, classes = image_bytes(self.protocol.side), self.protocol.classes
+        least = (
+            fixed + {"exemplars": classes, "no images": 0, "all images": sum(self.class_sizes)}[self.kind.keeps] * each
+        )
+        if budget_bytes < least:
+            shortfall = (
+                "buys less than one exemplar per class" if self.protocol.exemplars and budget_bytes >= fixed else ""
+            )
+            raise DoesNotFit(
+                f"{self.kind.name} does not fit in {budget_bytes / MB:.4g} MB{shortfall and f', which {shortfall}'}: "
+                f"it needs {math.ceil(least / MB * 1000) / 1000:g} MB of {COUNTS[count]}"
+            )
+        if self.protocol.exemplars is None:
+            return self
+        rule = ExemplarRule(count=(budget_bytes - fixed) // each, per="total")
+        return replace(self, protocol=self.protocol.model_copy(update={"exemplars": rule}))
+
+
+def make_plans(experiment: Experiment, fix: Callable[[str], FixedMethod] = fix_method) -> list[Plan]:
+    """Reads the list of any data that is at hand, but downloads and decodes nothing."""
+    schedules = list(dict.fromkeys(map(Schedule.parse, experiment.protocol)))
+    methods = {reference: fix(reference) for reference in experiment.methods}
+    overrides = _overrides(experiment, [method.kind.name for method in methods.values()])
+    sources = {
+        name: load_source(name, experiment) if experiment.data or is_at_hand(name) else None
+        for name in dict.fromkeys(schedule.dataset for schedule in schedules)
+    }
+    plans = []
+    for schedule in schedules:
+        source = sources[schedule.dataset]
+        shared = _protocol(schedule, experiment, source)
+        for reference, method in methods.items():
+            kind = method.kind
+            protocol = shared if kind.keeps == "exemplars" else shared.model_copy(update={"exemplars": None})
+            config = default_config(kind, protocol).overridden(overrides[kind.name], kind.name)
+            plan = Plan(experiment, reference, method, config, protocol, source)
+            if experiment.budget_mb:
+                plan = plan.within(int(experiment.budget_mb * MB), experiment.count)
+            elif protocol.exemplars and not protocol.exemplars.quota(protocol.classes):
+                raise UsageError(
+                    f"{protocol.exemplars} is less than one exemplar for each of {protocol.classes} classes"
+                )
+            plans.append(plan)
+    return plans
+
+
+def planner() -> Callable[[Experiment], list[Plan]]:
+    """For a command that plans several times: each method's files are still read once."""
+    return partial(make_plans, fix=cache(fix_method))
+
+
+def default_config(kind: MethodType, protocol: Protocol) -> MethodConfig:
+    with _asking(kind):
+        return kind.defaults_on(protocol)
+
+
+@contextmanager
+def _asking(kind: MethodType) -> Iterator[None]:
+    """What goes wrong in a method before any training is a mistake in it or in its settings."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except ValidationError as error:
+        raise UsageError(f"the settings of {kind.name} are not valid: {first_problem(error)}") from None
+    except Exception as error:
+        raise UsageError(f"{kind.name} cannot be built with these settings: {explained(error)}") from error
+
+
+def load_source(dataset: str, experiment: Experiment) -> Source:
+    source = open_source(dataset, experiment.data)
+    return source.for_validation() if experiment.validation else source
+
+
+def _overrides(experiment: Experiment, names: list[str]) -> dict[str, dict[str, Any]]:
+    overrides: dict[str, dict[str, Any]] = {name: {} for name in names}
+    if len(overrides) < len(names):
+        raise UsageError(f"two of the methods are named '{max(names, key=names.count)}'")
+    for setting, value in experiment.set.items():
+        method, _, name = setting.partition(".")
+        if not name:
+            raise UsageError(f"the setting '{setting}' names no method; did you mean '{names[0]}.{setting}'?")
+        if method not in overrides:
+            raise UsageError(
+                f"the setting '{setting}' is for no method in this run: {unknown('method', method, names)}"
+            )
+        overrides[method][name] = value
+    return overrides
+
+
+def _protocol(schedule: Schedule, experiment: Experiment, source: Source | None) -> Protocol:
+    if source and schedule.is_custom:
+        dataset = custom_dataset(len(source.class_names), natural_side(source), len(source.train), len(source.test))
+    else:
+        dataset = DATASETS[schedule.dataset]
+    standard = Protocol.standard(schedule, dataset)
+    changes = {
+        "backbone": experiment.backbone,
+        "augment": experiment.augment,
+        "cache_side": standard.cache_side and experiment.cache_side,
+        "exemplars": (experiment.epc and ExemplarRule(count=experiment.epc, per="class"))
+        or (experiment.memory_total and ExemplarRule(count=experiment.memory_total, per="total")),
+    }
+    protocol = standard.model_copy(update={name: value for name, value in changes.items() if value})
+    if protocol.backbone.startswith(TIMM):
+        return for_timm(protocol, experiment.weights)
+    if experiment.weights:
+        raise UsageError("--weights needs --backbone timm:NAME")
+    backbone_dim(protocol.backbone, protocol.side)  # refuses an unknown one
+    return protocol

@@ -1,0 +1,118 @@
+"""Turns plans into jobs: fetches and decodes the data, and fixes everything that a result depends on."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from cilbench.data.source import Source
+from cilbench.data.store import Store, build_store
+from cilbench.planning.forecast import TaskForecast
+from cilbench.planning.hardware import Hardware
+from cilbench.planning.job import Job
+from cilbench.planning.plans import Plan, default_config, load_source
+from cilbench.planning.pretrained import fetch_weights
+from cilbench.planning.repeating import command_for, config_for
+from cilbench.protocols.errors import UsageError
+from cilbench.protocols.limits import MAX_RUNS, check_limit
+from cilbench.protocols.values import digest
+from cilbench.records.record import DataSetup, MethodSetup, Setup
+from cilbench.reuse.code import our_digest
+from cilbench.reuse.first_tasks import planned_key
+
+log = logging.getLogger(__name__)
+
+
+def make_jobs(plans: Sequence[Plan], hardware: Hardware) -> list[list[Job]]:
+    """For each plan, a job per seed."""
+    check_limit(sum(len(plan.experiment.seeds) for plan in plans), MAX_RUNS, "runs in one grid")
+    methods = [_method_setup(plan) for plan in plans]  # mistakes first, downloads after
+    stores: dict[object, tuple[Source, Path]] = {}
+    fetched = cache(fetch_weights)
+    jobs = []
+    for plan, method in zip(plans, methods, strict=True):
+        experiment, protocol = plan.experiment, plan.protocol
+        data = protocol.dataset, protocol.side, protocol.cache_side, experiment.data, experiment.validation
+        if data not in stores:
+            source = plan.source or load_source(protocol.dataset, experiment)
+            stores[data] = source, build_store(source, protocol, our_digest("cilbench.data.store"))
+        if plan.is_saturated:
+            log.warning("%s is saturated: its exemplar memory holds all of the training images", plan.kind.name)
+        weights = None
+        if pretrained := protocol.pretrained:
+            weights = fetched(protocol.backbone, experiment.weights)
+            pinned = {"pretrained": pretrained.model_copy(update={"weights": weights.stem})}
+            plan = replace(plan, protocol=protocol.model_copy(update=pinned))
+        jobs.append(list(_jobs(plan, method, *stores[data], weights, hardware)))
+    try:
+        plans[0].experiment.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot use {plans[0].experiment.out} as the output folder: {error.strerror}") from None
+    return jobs
+
+
+def _method_setup(plan: Plan) -> MethodSetup:
+    kind = plan.kind
+    settings, defaults = plan.config.settings(), default_config(kind, plan.protocol).settings()
+    return MethodSetup(
+        name=kind.name,
+        title=kind.title,
+        headline=kind.headline,
+        source=plan.config.provenance,
+        settings=settings,
+        changed={name: value for name, value in settings.items() if value != defaults.get(name)},
+        tuned=kind.name in plan.experiment.tuned,
+        code=plan.method.code,
+        stages=digest([_recipes(task) for task in plan.tasks])[:12],
+        entry=plan.method.entry,
+        notes=plan.config.notes(),
+    )
+
+
+def _recipes(task: TaskForecast) -> list[object]:
+    return [(stage.name, stage.recipe and stage.recipe.model_dump()) for stage in task.stages]
+
+
+def _jobs(
+    plan: Plan, method: MethodSetup, source: Source, store: Path, weights: Path | None, hardware: Hardware
+) -> Iterator[Job]:
+    experiment, first = plan.experiment, plan.tasks[0]
+    work = sum(stage.images * stage.recipe.epochs for task in plan.tasks for stage in task.stages if stage.recipe)
+    data = DataSetup(
+        name=experiment.data and experiment.data.expanduser().resolve().name,
+        split=source.split,
+        validation=experiment.validation,
+        train_images=len(source.train),
+        test_images=len(source.test),
+        fingerprint=Store.open(store).fingerprint,
+    )
+    trains_first = any(stage.recipe for stage in first.stages)
+    is_frozen = plan.kind.frozen_features and plan.protocol.pretrained and not work
+    for seed in experiment.seeds:
+        setup = Setup(
+            method=method,
+            protocol=plan.protocol,
+            data=data,
+            epochs_scale=experiment.epochs_scale,
+            precision=hardware.precision,
+            seed=seed,
+            order_seed=experiment.order_seed,
+        )
+        yield Job(
+            setup=setup,
+            files=plan.method.files,
+            store=store,
+            weights=weights,
+            out=experiment.folder,
+            device=hardware.device,
+            compile=experiment.compile,
+            first_task=planned_key(plan.method, setup, _recipes(first), first.is_balanced) if trains_first else None,
+            has_frozen_features=bool(is_frozen),
+            is_forced=experiment.force,
+            class_names=tuple(source.class_names[label] for label in plan.order(seed)),
+            commits=plan.method.commits,
+            command=command_for(plan, setup),
+            config_toml=config_for(plan, setup),
+            work=work,
+        )

@@ -1,0 +1,58 @@
+"""The command and the config file that repeat a run."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from cilbench.planning.options import Experiment, declared_options, flag
+from cilbench.planning.plans import Plan
+from cilbench.records.record import Setup
+
+
+def absolute_reference(reference: str) -> str:
+    return str(Path(reference).expanduser().absolute()) if ".py:" in reference else reference
+
+
+def conditions(experiment: Experiment) -> dict[str, Any]:
+    """The options that bear on every method's results, where they are not the defaults."""
+    names = {name for name, option in declared_options().items() if option.is_condition}
+    return experiment.model_dump(mode="json", include=names, exclude_defaults=True)
+
+
+def command_for(plan: Plan, setup: Setup) -> str:
+    words = ["cilbench", "run"]
+    for name, value in _options(plan, setup).items():
+        words += [flag(name)] if value is True else [flag(name), str(value)]
+    for name, value in setup.method.changed.items():
+        text = ",".join(map(str, value)) if isinstance(value, list) else value
+        words += ["--set", f"{setup.method.name}.{name}={text}"]
+    return shlex.join(words)
+
+
+def config_for(plan: Plan, setup: Setup) -> str:
+    """Spells out the defaults too, so that the file repeats the run even after they change."""
+    method, protocol = setup.method, setup.protocol
+    options = _options(plan, setup) | {"methods": [plan.reference], "seeds": [setup.seed]}
+    options |= {"backbone": protocol.backbone, "augment": protocol.augment, "precision": setup.precision}
+    return as_toml(options | ({"tuned": [method.name]} if method.tuned else {}), {method.name: method.settings})
+
+
+def as_toml(options: dict[str, Any], settings: dict[str, dict[str, Any]]) -> str:
+    """With absolute paths, so that the file can be moved. `settings` holds each method's."""
+    paths = {name: str(Path(options[name]).expanduser().absolute()) for name in ("data", "weights") if name in options}
+    tables = {
+        method: {name: "none" if value is None else value for name, value in own.items()}  # TOML has no null
+        for method, own in settings.items()
+    }
+    methods = [absolute_reference(reference) for reference in options["methods"]]
+    return tomli_w.dumps(options | paths | {"methods": methods, "set": tables})
+
+
+def _options(plan: Plan, setup: Setup) -> dict[str, Any]:
+    options = {"methods": plan.reference, "protocol": setup.protocol.name, "seeds": setup.seed}
+    options |= conditions(plan.experiment)
+    if rule := setup.protocol.exemplars:
+        options["epc" if rule.per == "class" else "memory_total"] = rule.count
+    return options

@@ -1,0 +1,11 @@
+"""The files of a run's folder."""
+
+RECORD = "record.json"
+JOURNAL = "metrics.jsonl"
+PREDICTIONS = "predictions.npz"
+CONFIG = "config.toml"
+MODEL = "model.pt"
+CODE = "code"
+CHECKPOINT = "checkpoint.pt"
+ERROR = "error.txt"
+LOCK = "run.lock"

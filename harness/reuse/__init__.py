@@ -1,0 +1,1 @@
+"""What identifies a run, and the work that equal runs share."""

@@ -1,0 +1,1 @@
+"""Grids with a question: studies and tuning."""
