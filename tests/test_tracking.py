@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -72,7 +73,7 @@ def test_the_default_store(cli, tiny, monkeypatch):
     out = Path("my résults 100%")
     result = cli(command(tiny), "--out", out)
     uri = Tracking.of(None, out).uri
-    assert f"mlflow ui --backend-store-uri {uri}" in result.err
+    assert f"mlflow ui --backend-store-uri {shlex.quote(uri)}" in result.err
     assert (out / "mlflow.db").is_file()
     assert list(Path().iterdir()) == [out]
     cli(command(tiny), "--out", out)

@@ -43,7 +43,7 @@ class ExperimentCommand(click.Command):
                 option = _RunOption(
                     [flag(name)],
                     metavar=declared.metavar or None,
-                    is_flag=not declared.metavar,
+                    is_flag=None if declared.metavar else True,
                     multiple=declared.repeats,
                     help=declared.help + " Repeatable." * declared.repeats,
                 )
