@@ -64,7 +64,8 @@ def fecam_scores(device: torch.device) -> Work:
     method = in_last_task(plan("fecam", "cifar100_b50_inc10"), device)
     method.fit(torch.rand(5000, 512, device=device), torch.arange(5000, device=device) % 100)
     features = torch.rand(10_000, 512, device=device)
-    return lambda: best_classes(method.classify, features, 100)
+    own_task = torch.tensor([[0, 50]], device=device).expand(len(features), 2)
+    return lambda: best_classes(method.classify, features, 100, own_task)
 
 
 def herding(device: torch.device) -> Work:

@@ -8,11 +8,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
+from statistics import median
 
 from timing import header, row, timed, write_noise
 
 from cilbench.records.record import Record
+
+SHORT = ("--epochs-scale", 0.01)
+
+
+def median_seconds(command: str, out: Path) -> float:
+    return median(timed(command, out=out).seconds for _ in range(3))
 
 
 def seconds_to_first_step(data: Path, cache: Path) -> float:
@@ -31,10 +39,11 @@ def seconds_to_first_step(data: Path, cache: Path) -> float:
     return seconds
 
 
-def copy_over_seeds(record: Record, out: Path, count: int) -> None:
+def copy_over_seeds(record: Record, out: Path, count: int, methods: int = 20) -> None:
     for number in range(count):
-        method = record.setup.method.model_copy(update={"name": f"m{number % 20}", "title": f"M{number % 20}"})
-        setup = record.setup.model_copy(update={"seed": number // 20, "method": method})
+        name = f"m{number % methods}"
+        method = record.setup.method.model_copy(update={"name": name, "title": name.upper()})
+        setup = record.setup.model_copy(update={"seed": number // methods, "method": method})
         setup.folder(out).mkdir(parents=True, exist_ok=True)
         (setup.folder(out) / "record.json").write_text(record.model_copy(update={"setup": setup}).model_dump_json())
 
@@ -48,10 +57,16 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        (record,) = timed("run", "--methods", "create", "--protocol", "digits_b0_inc1", "--epochs-scale", 0.01).records
+        (record,) = timed("run", "--methods", "create", "--protocol", "digits_b0_inc1", *SHORT).records
         for count in (1000, 10_000):
             copy_over_seeds(record, scratch / "records", count)
-            row(f"table, {count:,} records of ten tasks", timed("table", out=scratch / "records").seconds)
+            for command in ("table", "runs"):
+                row(f"{command}, {count:,} records of ten tasks", median_seconds(command, out=scratch / "records"))
+        schedules = [f"digits_b{base}_inc{step}" for base, step in product((0, 3, 4, 5, 6), (1, 2))]
+        for record in timed("run", "--methods", "replay", "--protocol", ",".join(schedules), *SHORT).records:
+            copy_over_seeds(record, scratch / "grid", 57, methods=19)
+        for command in ("plot", "report"):
+            row(f"{command}, 19 methods x 10 protocols x 3 seeds", median_seconds(command, out=scratch / "grid"))
         data = Path(sys.argv[1]) if len(sys.argv) > 1 else write_noise(scratch / "noise.npz", 100, 500, 32)
         for state in ("cold", "warm"):
             row(

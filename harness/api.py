@@ -52,6 +52,7 @@ def _row(record: Record, out: Path) -> dict[str, Any]:
         "protocol": setup.protocol.name,
         "seed": setup.seed,
         **{name: column.value(record) for name, column in COLUMNS.items()},
+        "version": setup.method.version,
         "curve": [accuracy.top1 for accuracy in record.curve],
         "command": record.command,
         "folder": setup.folder(out),

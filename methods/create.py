@@ -127,13 +127,14 @@ _PUBLISHED_SIZES = {"CIFAR-100": (120, 20, 32), "CUB-200": (170, 30, 32), "Image
 
 def _defaults(protocol: Protocol) -> CreateConfig:
     # L_CR grows as 1 / classes while the range of the scores shrinks with the width, so the published lambda = 1,
-    # set for 512 features and at least 10 classes, swamps the cross-entropy below either.
+    # set for 512 features and at least 10 classes, swamps the cross-entropy below either. On validation
+    # images 0.025 was as good as any other value there.
     is_narrow = backbone_dim(protocol.backbone, protocol.side) < 512
-    lambda_ = 0.025 if is_narrow else min(1.0, protocol.first_classes / 10)
+    lambda_ = 0.025 if is_narrow or protocol.first_classes < 10 else 1.0
     if ours := unpublished("create", protocol):
         return CreateConfig(**ours, lambda_=lambda_)
     cause = "under 512 features" if is_narrow else "under 10 first classes"
-    return _published(protocol).departing(f"lambda {lambda_:g} for the published 1, with {cause}", lambda_=lambda_)
+    return _published(protocol).departing(f"lambda 0.025 for the published 1 ({cause})", lambda_=lambda_)
 
 
 def _published(protocol: Protocol) -> CreateConfig:

@@ -14,6 +14,8 @@ class Accuracy(Value):
     old: float | None
     new: float
     by_task: tuple[float, ...]
+    task_known: float | None = None
+    """Top-1 if each image is given its task, and chooses among that task's classes alone."""
 
 
 class Summary(Value):

@@ -17,10 +17,13 @@ class Published(Value):
     augmentation: str
     exemplars: str
     source: str
+    is_users: bool = False
+    """From the user's own file."""
 
     @property
     def conditions(self) -> str:
-        return f"{self.backbone}, augmentation {self.augmentation}, exemplars {self.exemplars}"
+        named = {"": self.backbone, "augmentation ": self.augmentation, "exemplars ": self.exemplars}
+        return ", ".join(name + value for name, value in named.items() if value)
 
 
 def published_figures() -> list[Published]:

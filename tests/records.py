@@ -12,6 +12,7 @@ from cilbench.records.record import DataSetup, MethodSetup, Record, Setup, TaskR
 
 def write_record(method, last, seed=1, protocol="cub_b100_inc100", title=None, code="c", changed=None, **changes):
     """Every task but the last scores 90."""
+    started = changes.pop("started", "2027-01-01")
     conditions = protocol_of(protocol, **changes.pop("conditions", {}))
     facts = DATASETS.get(conditions.dataset, DATASETS["digits"])
     data = {"name": None, "split": "a split", "validation": False, "fingerprint": "f"} | changes.pop("data", {})
@@ -38,7 +39,7 @@ def write_record(method, last, seed=1, protocol="cub_b100_inc100", title=None, c
         for score in [last if task.classes == conditions.classes else 90]
     ]
     record = Record(
-        status="running", setup=setup, command=f"run {method}", class_names=(), started="2027-01-01", environment={}
+        status="running", setup=setup, command=f"run {method}", class_names=(), started=started, environment={}
     )
     record.finished(tasks).save(setup.folder(Path("results")))
     return setup.folder(Path("results"))

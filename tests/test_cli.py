@@ -98,7 +98,7 @@ def test_options_win_over_the_config_file(cli, tiny):
     assert "did you mean 'seeds'?" in cli("run --config study/grid.toml").err
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["table", "--published"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["table", "--published"], ["remove", "--help"]])
 def test_reading_commands_do_not_import_torch(arguments):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "cilbench", *arguments], capture_output=True, text=True

@@ -80,3 +80,15 @@ def test_published_recipes(name, batch, epochs, rates, beta, latent):
 
 def test_an_unlisted_schedule_names_the_row_it_borrows():
     assert built_in("create").defaults(protocol_of("cifar100_b0_inc25")).source.endswith("CIFAR-100 B0 Inc20")
+
+
+@pytest.mark.parametrize(
+    ("name", "backbone", "expected"),
+    [
+        ("cifar100_b0_inc10", "resnet18", 1),
+        ("cifar100_b0_inc10", "resnet32", 0.025),
+        ("cifar10_b0_inc2", "resnet18", 0.025),
+    ],
+)
+def test_lambda_off_the_published_conditions(name, backbone, expected):
+    assert built_in("create").defaults(protocol_of(name, backbone=backbone)).lambda_ == expected

@@ -93,7 +93,7 @@ def test_runs_from_before_and_after_an_edit_of_the_engine_are_kept_apart(cli, ti
     clone.run(f"{command(tiny, 'icarl')} --seeds 1")
     clone.edit("engine/herding.py", "argmin", "argmax")
     clone.run(f"{command(tiny, 'icarl')} --seeds 2")
-    rows = cli("table --format json").rows
+    rows = cli("table --format json --all-versions").rows
     assert [row["n"] for row in rows] == [1, 1]
     assert sorted(row["label"] for row in rows) == sorted(
         f"iCaRL (version {record['setup']['method']['version']})" for record in records()
@@ -237,7 +237,7 @@ def test_two_versions_on_two_protocols_are_never_one_row(cli, tiny, difference):
     cli(
         command(tiny), "--protocol", "custom_b4_inc2", "--precision", "bf16" if difference == "precision" else "float32"
     )
-    assert len({row["label"] for row in cli("table --format json").rows}) == 2
+    assert len({row["label"] for row in cli("table --format json --all-versions").rows}) == 2
 
 
 @pytest.fixture

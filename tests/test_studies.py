@@ -34,8 +34,19 @@ def test_epc(cli):
         True,
     ]
     (folder,) = Path("results/studies").iterdir()
-    assert {"table.tex", "digits_b6_inc2-epc.pdf", "digits_b6_inc2-mb.png"} <= {path.name for path in folder.iterdir()}
+    assert {"table.tex", "digits_b6_inc2-curve.pdf", "digits_b6_inc2-epc.pdf", "digits_b6_inc2-mb.png"} <= {
+        path.name for path in folder.iterdir()
+    }
     assert "Study: epc on digits_b6_inc2" in Path(cli("report").out.strip()).read_text()
+
+
+def test_more_storage_is_a_ratio(cli):
+    row = cli(f"study epc --methods replay,pass --epc 20 {DIGITS} --format markdown").out.splitlines()[2]
+    assert f"{200 * 3 * 8 * 8 / 2564:.1f}\N{MULTIPLICATION SIGN}" in row
+
+
+def test_an_ablation_needs_nothing_to_vary(cli):
+    assert len(cli(f"study ablation --methods icarl,nme-cr {DIGITS}").rows) == 2
 
 
 def test_budget(cli):

@@ -17,7 +17,7 @@ from cilbench.records.record import finished_records
 from cilbench.records.table import Table
 from cilbench.reporting.cells import cells
 from cilbench.reporting.comparison import comparison_table
-from cilbench.reporting.render import latex as to_latex
+from cilbench.reporting.latex import latex as to_latex
 from cilbench.reporting.render import save_table
 
 AWKWARD = r"=a_b & 5% $x$ #1 \end <i>y</i> {z} ~^ | [k] *"
@@ -28,7 +28,7 @@ def test_best_is_bold_and_second_underlined(cli):
         write_record(method, last)
     write_record("a", 30, protocol="cub_b150_inc50")
     latex = cli("table --format latex --protocols cub_b0_inc100,cub_b150_inc50 --methods c,b,a").out
-    assert r"\multicolumn{3}{c}{CUB-200 B0 Inc100} & \multicolumn{3}{c}{CUB-200 B150 Inc50}" in latex
+    assert r"\multicolumn{3}{c}{CUB-200 B0 Inc100} & \multicolumn{3}{c@{}}{CUB-200 B150 Inc50}" in latex
     assert [line for line in latex.splitlines() if " & 1.23" in line] == [
         r"C & 1.23 & \underline{60.00} & \underline{75.00} & -- & -- & -- \\",
         r"B & 1.23 & \textbf{70.00} & \textbf{80.00} & -- & -- & -- \\",
@@ -77,8 +77,11 @@ def test_seeds_are_averaged_and_paired(cli):
 def test_runs_that_differ_are_not_averaged(cli, difference, said):
     write_record("a", 50, seed=1)
     write_record("a", 70, seed=2, **difference)
-    assert sorted((row["n"], row["last"]) for row in cli("table --format json").rows) == [(1, 50), (1, 70)]
-    assert said in cli("table").out
+    assert sorted((row["n"], row["last"]) for row in cli("table --format json --all-versions").rows) == [
+        (1, 50),
+        (1, 70),
+    ]
+    assert said in cli("table --all-versions").out
 
 
 def test_a_run_whose_seed_is_the_fixed_order_joins_that_orders_runs(cli):
@@ -90,8 +93,10 @@ def test_a_run_whose_seed_is_the_fixed_order_joins_that_orders_runs(cli):
 def test_the_supplements_table_needs_no_runs(cli):
     command = "table --published --protocols cub_b0_inc20,cub_b100_inc20"
     latex = cli(f"{command} --format latex").out
+    assert latex == cli("table --published --format latex").out
     assert "111.70 & 49.07 & 56.15 & 67.02 & 63.73 & 66.11" in latex
-    assert "17.72 & 58.78 & 60.81 & 17.72 & 70.82 & 73.85" in latex
+    assert r"17.72 & \textbf{58.78} & \textbf{60.81} & 17.72 & \textbf{70.82} & \textbf{73.85}" in latex
+    assert r"111.70 & \underline{58.10} & 59.75 & 67.02 & 67.35 & 68.80" in latex
     assert "Quoted, not measured" in latex
     assert all(row["quoted"] and row["source"] and row["backbone"] for row in cli(f"{command} --format json").rows)
 

@@ -12,7 +12,7 @@ from cilbench.protocols.errors import Failure, Stopped, UsageError
 
 
 @click.group(
-    commands=[*training.COMMANDS, *reading.COMMANDS, studies.study, listing.list_command],
+    commands=[*training.COMMANDS, *reading.COMMANDS, studies.study, studies.paper, listing.list_command],
     invoke_without_command=True,
     context_settings={"max_content_width": 120},
 )

@@ -34,9 +34,11 @@ class _RunOption(click.Option):
 class ExperimentCommand(click.Command):
     """Takes every option of `Experiment`, and gets them as `experiment`. Its own options replace their namesakes."""
 
+    left_out: tuple[str, ...] = ()
+
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
-        own = {parameter.name for parameter in self.params}
+        own = {parameter.name for parameter in self.params} | {*self.left_out}
         # Values stay text here: `Experiment` checks them, in the same way for files and for Python.
         for name, declared in declared_options().items():
             if name not in own:
@@ -49,7 +51,8 @@ class ExperimentCommand(click.Command):
                 )
                 option.section = declared.section
                 self.params.append(option)
-        self.params.append(_RunOption(["--config"], metavar="FILE.toml", help="Options from a file; those here win."))
+        if "config" not in own:
+            self.params.append(_RunOption(["--config"], metavar="FILE.toml", help="Options from a file; these win."))
 
     def invoke(self, ctx: click.Context) -> Any:
         names = [parameter.name for parameter in self.params if isinstance(parameter, _RunOption) and parameter.name]

@@ -64,10 +64,13 @@ def memory_table(plans: Sequence[Plan]) -> Table:
         groups=[("MB", 5), ("As EPC", 4)],
         text_columns=2,
         rows=rows,
-        caption=(
-            f"Held after the last task; #P in millions. {MB_NOTE} Training: teachers and training-only heads, which "
-            f"are not in the total. As EPC: the exemplars per class that the same bytes would buy.{budget}"
+        caption=f"Memory held after the last task; #P in millions.{budget}",
+        footnote=(
+            "Training: teachers and training-only heads, which are not in the total. As EPC: the exemplars per class "
+            "that the same bytes would buy."
         ),
+        details=MB_NOTE,
+        label="tab:memory",
         data=data,
     )
 

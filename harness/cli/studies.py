@@ -1,17 +1,19 @@
-"""`cilbench study`."""
+"""`cilbench study` and `cilbench paper`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from cilbench.cli.options import ExperimentCommand, format_option, list_option
 from cilbench.cli.training import own_the_process, say_where
-from cilbench.planning.options import Experiment
+from cilbench.planning.options import Experiment, assignments
+from cilbench.protocols.datasets import CUSTOM, DATASETS
 from cilbench.reporting.cells import Format
 
 if TYPE_CHECKING:
-    from cilbench.studies.questions import Outcome
+    from cilbench.studies.questions import Question
 
 
 @click.group()
@@ -26,7 +28,7 @@ def epc(experiment: Experiment, epc: list[str], format: Format) -> None:
     """Accuracy and MB against exemplars per class, beside the methods that keep none."""
     from cilbench.studies.questions import epc_study
 
-    _show(lambda: epc_study(experiment, epc), experiment, format)
+    _show(partial(epc_study, values=epc), experiment, format)
 
 
 @study.command(cls=ExperimentCommand)
@@ -37,7 +39,7 @@ def budget(experiment: Experiment, mb: list[str], match: str | None, format: For
     """All methods at equal memory, with AUC-A and AUC-L."""
     from cilbench.studies.questions import budget_study
 
-    _show(lambda: budget_study(experiment, mb, match), experiment, format)
+    _show(partial(budget_study, megabytes=mb, match=match), experiment, format)
 
 
 @study.command(cls=ExperimentCommand)
@@ -46,7 +48,7 @@ def stability(experiment: Experiment, format: Format) -> None:
     """Accuracy on old, new and all classes, side by side."""
     from cilbench.studies.questions import stability_study
 
-    _show(lambda: stability_study(experiment), experiment, format)
+    _show(stability_study, experiment, format)
 
 
 @study.command(cls=ExperimentCommand)
@@ -56,15 +58,51 @@ def ablation(experiment: Experiment, vary: tuple[str, ...], format: Format) -> N
     """Each method as it is, and with one setting changed at a time."""
     from cilbench.studies.questions import ablation_study
 
-    _show(lambda: ablation_study(experiment, vary), experiment, format)
+    _show(partial(ablation_study, variations=vary), experiment, format)
 
 
-def _show(do: Callable[[], "Outcome"], experiment: Experiment, format: Format) -> None:
+def _show(ask: Callable[..., "Question"], experiment: Experiment, format: Format) -> None:
     from cilbench.launch.grid import raise_failures
+    from cilbench.planning.plans import planner
     from cilbench.reporting.render import print_table
+    from cilbench.studies.questions import answer
 
     own_the_process()
-    outcome = do()
+    outcome = answer(ask(planner(), experiment))
     print_table(outcome.table, format)
     say_where(experiment, outcome.tex)
     raise_failures(outcome.records)
+
+
+class _PaperCommand(ExperimentCommand):
+    """The file names the methods and protocols, so the options given are not yet an experiment."""
+
+    left_out = ("methods", "protocol", "config")
+
+    def gather(self, given: dict[str, Any]) -> object:
+        return given
+
+
+@click.command(cls=_PaperCommand)
+@click.argument("file", metavar="FILE.toml|NAME")
+@click.option("--data", metavar="[DATASET=]PATH", multiple=True, help="Instead of a download. Repeatable.")
+@click.option("--dry-run", is_flag=True, help="List the runs; train nothing.")
+@format_option
+def paper(experiment: dict[str, Any], file: str, data: tuple[str, ...], dry_run: bool, format: Format) -> None:
+    """Train what a file's tables and figures need, write them to OUT/papers, and print their paths.
+
+    NAME is demo or create-supplement. Options given here win over the file's.
+    """
+    from cilbench.reporting.render import print_table
+    from cilbench.studies.paper import Paper
+    from cilbench.studies.paper_file import PaperFile
+
+    if data:
+        is_one_path = len(data) == 1 and data[0].partition("=")[0] not in (*DATASETS, CUSTOM)
+        experiment["data"] = data[0] if is_one_path else assignments(data)
+    planned = Paper(PaperFile.read(file), experiment)
+    if dry_run:
+        print_table(planned.run_table(), format)
+        return
+    own_the_process()
+    print(*planned.write(), sep="\n")

@@ -13,6 +13,7 @@ from cilbench.protocols.errors import Diverged
 from cilbench.protocols.metrics import Accuracy
 
 _ROWS_AT_ONCE = 1024
+_SAMPLE_CLASSES, _SAMPLE_IMAGES, _SAMPLE_DIRECTIONS = 10, 60, 50
 
 
 class Score(NamedTuple):
@@ -26,9 +27,13 @@ def evaluate(method: Method[Any], features: Tensor, labels: np.ndarray, class_me
     if class_means is not None:
         classifiers["nme"] = lambda rows: nearest_mean(rows, class_means)
     tasks, scores = method.protocol.tasks[: method.task.index + 1], {}
+    bounds = [(task.old_classes, task.classes) for task in tasks for _ in range(task.new_classes)]
+    own_task = torch.from_numpy(np.array(bounds)[labels]).to(features.device)
     for name, classify in classifiers.items():
-        ranked = best_classes(classify, features, method.task.classes)
-        scores[name] = Score(accuracy(ranked, labels, tasks), torch.from_numpy(ranked[:, 0].astype(np.int16)))
+        ranked, within_task = best_classes(classify, features, method.task.classes, own_task)
+        known = {"task_known": float(100 * (within_task == labels).mean())}
+        predictions = torch.from_numpy(ranked[:, 0].astype(np.int16))
+        scores[name] = Score(accuracy(ranked, labels, tasks).model_copy(update=known), predictions)
     return scores
 
 
@@ -38,17 +43,21 @@ def nearest_mean(features: Tensor, class_means: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def best_classes(classify: Callable[[Tensor], Tensor], features: Tensor, classes: int) -> np.ndarray:
-    """The five best classes of each row, best first."""
-    ranked = []
-    for rows in features.split(_ROWS_AT_ONCE):
+def best_classes(
+    classify: Callable[[Tensor], Tensor], features: Tensor, classes: int, own_task: Tensor
+) -> tuple[np.ndarray, np.ndarray]:
+    """The five best classes of each row, best first, and the best between the two bounds of its `own_task`."""
+    ranked, within_task, columns = [], [], torch.arange(classes, device=features.device)
+    for rows, bounds in zip(features.split(_ROWS_AT_ONCE), own_task.split(_ROWS_AT_ONCE), strict=True):
         scores = classify(rows)
         if scores.shape != (len(rows), classes):
             raise ValueError(f"classify returned shape {tuple(scores.shape)} for {len(rows)} images, {classes} classes")
         if not scores.isfinite().all():
             raise Diverged("the classifier's scores are not finite")
         ranked.append(scores.topk(min(5, classes), dim=1).indices)
-    return torch.cat(ranked).cpu().numpy()
+        outside = (columns < bounds[:, :1]) | (columns >= bounds[:, 1:])
+        within_task.append(scores.masked_fill(outside, -torch.inf).argmax(1))
+    return torch.cat(ranked).cpu().numpy(), torch.cat(within_task).cpu().numpy()
 
 
 def accuracy(ranked: np.ndarray, labels: np.ndarray, tasks: Sequence[Task]) -> Accuracy:
@@ -66,3 +75,13 @@ def accuracy(ranked: np.ndarray, labels: np.ndarray, tasks: Sequence[Task]) -> A
         new=within(newest.old_classes, newest.classes),
         by_task=tuple(within(task.old_classes, task.classes) for task in tasks),
     )
+
+
+def feature_sample(features: Tensor, labels: np.ndarray) -> dict[str, np.ndarray]:
+    """Enough to draw: some images of the first and the last classes, along their main directions."""
+    classes = np.unique(labels)
+    shown = np.union1d(classes[: _SAMPLE_CLASSES // 2], classes[-_SAMPLE_CLASSES // 2 :])
+    rows = np.concatenate([np.flatnonzero(labels == label)[:_SAMPLE_IMAGES] for label in shown])
+    centred = (sample := unit(features[rows].flatten(1).float().cpu())) - sample.mean(0)
+    left, values, _ = torch.linalg.svd(centred, full_matrices=False)
+    return {"features": (left * values)[:, :_SAMPLE_DIRECTIONS].half().numpy(), "labels": labels[rows]}

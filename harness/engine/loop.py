@@ -12,8 +12,9 @@ from torch import Tensor
 from cilbench.data.feed import Feed
 from cilbench.engine.accounting import footprint, images_held
 from cilbench.engine.conditions import Conditions
+from cilbench.engine.costs import held_bytes
 from cilbench.engine.device import seed_torch
-from cilbench.engine.evaluation import evaluate
+from cilbench.engine.evaluation import evaluate, feature_sample
 from cilbench.engine.exemplars import Exemplars
 from cilbench.engine.growth import grow
 from cilbench.engine.history import History, StageUnderWay
@@ -22,7 +23,7 @@ from cilbench.engine.passes import Features, extract, fit
 from cilbench.engine.training import Trainer
 from cilbench.methods import Fit, Method, Train
 from cilbench.protocols.errors import Diverged
-from cilbench.records.record import StageResult, TaskResult
+from cilbench.records.record import TaskResult
 
 _POOL, _STAGE, _FINISH = 3, 4, 5
 
@@ -46,6 +47,7 @@ class TaskLoop:
         self.features: Features = partial(extract, method, method.features)
         self.exemplars = Exemplars(method.protocol.exemplars, partial(extract, method, method.herding_features, train))
         self.class_means: Tensor | None = None
+        self.feature_sample: dict[str, np.ndarray] = {}
         self.history = History()
         self._trainer: Trainer | None = None
         grow(method, self.tasks[0], conditions)
@@ -70,15 +72,13 @@ class TaskLoop:
             start -= now.seconds
             try:
                 if isinstance(stage, Fit):
-                    fit(self.method, stage, self.train, now.rows, position, self.features)
+                    now.peak_bytes = fit(self.method, stage, self.train, now.rows, position, self.features)
                 else:
                     self._train(stage, now, position, start, watcher)
             except Diverged as error:
                 raise Diverged(f"{error} of stage '{stage.name}' in task {task.index + 1}") from None
-            seconds, history.current = time.perf_counter() - start, None
-            history.stages.append(
-                StageResult(name=stage.name, images=len(now.rows), epochs=now.epochs, seconds=seconds)
-            )
+            history.stages.append(now.result(stage.name, time.perf_counter() - start, held_bytes(self.method)))
+            history.current = None
 
     def _train(self, stage: Train, now: StageUnderWay, seed: tuple[int, ...], start: float, watcher: Watcher) -> None:
         with training(self.method, stage) as parameters:
@@ -88,7 +88,7 @@ class TaskLoop:
             self._trainer, images = trainer, len(now.rows) / trainer.steps_per_epoch
             for losses in trainer.steps():
                 now.seconds, now.images_shown = time.perf_counter() - start, images * trainer.steps_done
-                now.epochs += losses is not None
+                now.epochs, now.peak_bytes = now.epochs + (losses is not None), max(now.peak_bytes, trainer.peak_bytes)
                 watcher.stepped(images, stage.name, trainer.recipe.epochs, losses)
                 watcher.could_stop()
             self._trainer = None
@@ -108,7 +108,10 @@ class TaskLoop:
         herded = time.perf_counter()
 
         rows = self.test.rows_of(0, task.classes)
-        scores = evaluate(method, self.features(self.test, rows), self.test.labels[rows], self.class_means)
+        features, labels = self.features(self.test, rows), self.test.labels[rows]
+        scores = evaluate(method, features, labels, self.class_means)
+        if task == self.tasks[-1]:
+            self.feature_sample = feature_sample(features, labels)
         history.predictions |= {f"{name}_{task.index}": score.predictions for name, score in scores.items()}
         result = TaskResult(
             classes=task.classes,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cilbench.data.feed import Feed
+from cilbench.engine.costs import peak_bytes
 from cilbench.engine.device import seed_torch
 from cilbench.methods.core.backbone import Backbone
 from cilbench.methods.core.interface import Method
@@ -27,7 +28,8 @@ def extract(method: nn.Module, features: Callable[[Tensor], Tensor], feed: Feed,
 
 
 @torch.no_grad()
-def fit(method: Method[Any], stage: Fit, feed: Feed, rows: np.ndarray, seed: Sequence[int], plain: Features) -> None:
+def fit(method: Method[Any], stage: Fit, feed: Feed, rows: np.ndarray, seed: Sequence[int], plain: Features) -> int:
+    """Returns the most memory that the features and the fitting took."""
     seed_torch(feed.device, *seed)
     method.eval()
     if stage.augmented:
@@ -35,7 +37,8 @@ def fit(method: Method[Any], stage: Fit, feed: Feed, rows: np.ndarray, seed: Seq
         features = torch.cat([method.features(batch.images) for batch in batches])
     else:
         features = plain(feed, rows)
-    stage.fit(features, torch.from_numpy(feed.labels[rows]).to(feed.device))
+    labels = torch.from_numpy(feed.labels[rows]).to(feed.device)
+    return features.nbytes + peak_bytes(lambda: stage.fit(features, labels), feed.device)
 
 
 def uses_protocols_backbone(method: Method[Any], feed: Feed) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cilbench.data.feed import Feed, batch_edges
 from cilbench.engine.conditions import Conditions
+from cilbench.engine.costs import peak_bytes
 from cilbench.engine.device import seed_torch
 from cilbench.methods import Batch, Recipe, Train
 from cilbench.protocols.errors import Diverged
@@ -41,7 +42,9 @@ class Trainer:
         self.rows = rows.repeat(2) if len(rows) == 1 else rows  # BatchNorm needs two: here, two views
         self.optimizer = make_optimizer(parameters, recipe)
         self.steps_per_epoch = len(batch_edges(len(self.rows), recipe.batch_size)) - 1
-        self.steps_done = 0
+        self.steps_done = self.peak_bytes = 0
+        # An early step that is like the rest: the first may compile, and an epoch's last may be short.
+        self.measured_step = self.steps_per_epoch if recipe.epochs > 1 else int(self.steps_per_epoch > 2)
         self.compiled_loss = stage.loss
         if compile != "off":
             torch.compiler.reset()  # earlier stages' graphs would count against its limit of recompilations
@@ -59,7 +62,7 @@ class Trainer:
             skip = self.steps_done % self.steps_per_epoch
             for batch in self.feed.augmented(rows, self.recipe.batch_size, augment, skip):
                 seed_torch(self.feed.device, *self.seed, self.steps_done)
-                self.step(batch)
+                (self.measure if self.steps_done == self.measured_step else self.step)(batch)
                 self.steps_done += 1
                 yield None if self.steps_done % self.steps_per_epoch else self._end_epoch(epoch)
 
@@ -71,6 +74,12 @@ class Trainer:
         self.optimizer.zero_grad()
         for name, term in terms.items():
             self.sums[name] = term.detach() + self.sums.get(name, 0)
+
+    def measure(self, batch: Batch) -> None:
+        """A step, whose peak of memory is noted with the batch and the optimiser's state."""
+        states = [value for state in self.optimizer.state.values() for value in state.values()]
+        held = sum(tensor.nbytes for tensor in (*batch, *states) if isinstance(tensor, Tensor))
+        self.peak_bytes = held + peak_bytes(lambda: self.step(batch), self.feed.device)
 
     def _end_epoch(self, epoch: int) -> dict[str, float]:
         """The epoch's only read from the device."""

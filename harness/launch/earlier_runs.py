@@ -14,7 +14,7 @@ from cilbench.planning.job import Job
 from cilbench.protocols.errors import UsageError
 from cilbench.protocols.values import digest
 from cilbench.records import folders
-from cilbench.records.record import Record, Setup, read_record
+from cilbench.records.record import Record, Setup, now, read_record
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +26,17 @@ def finished_earlier(jobs: Sequence[Job]) -> dict[str, Record]:
             _forget(job)
     by_key = {job.setup.key: job for job in jobs}
     titles = {(job.setup.method.name, job.setup.method.code): job.setup.method.title for job in jobs}
-    found, other_versions = {}, {}
-    for folder, record in _namesakes(jobs):
+    found, other_versions, namesakes = {}, {}, _namesakes(jobs)
+    newest = {record.setup.method.name: record for _, record in sorted(namesakes, key=lambda pair: pair[1].last_wanted)}
+    for folder, record in namesakes:
         setup, method = record.setup, record.setup.method
         if (asked := by_key.get(setup.key)) and folder == asked.folder:
-            found[setup.key] = _relabelled(record, asked)
             _check_model(folder)
+            if newest[method.name].setup.method.code != method.code:  # an edit was undone, and tables must follow
+                (record := record.model_copy(update={"asked_again": now()})).save(folder)
+            found[setup.key] = _relabelled(record, asked)
         elif titles.get((method.name, method.code), method.title) != method.title:  # a row of a table has one title
-            retitled = method.model_copy(update={"title": titles[method.name, method.code]})
-            record.model_copy(update={"setup": setup.model_copy(update={"method": retitled})}).save(folder)
+            record.retitled(titles[method.name, method.code]).save(folder)
         other_versions[_without_code(setup)] = method.version
     if found:
         log.info("%d of %d runs are already finished", len(found), len(by_key))
@@ -92,7 +94,7 @@ def _check_model(folder: Path) -> None:
 def _forget(job: Job) -> None:
     try:
         with FileLock(job.folder / folders.LOCK, timeout=0):
-            for name in (folders.RECORD, folders.CHECKPOINT, folders.MODEL, folders.PREDICTIONS, folders.JOURNAL):
+            for name in (folders.RECORD, folders.CHECKPOINT, folders.MODEL):
                 (job.folder / name).unlink(missing_ok=True)
             shutil.rmtree(job.folder / folders.CODE, ignore_errors=True)
     except Timeout:

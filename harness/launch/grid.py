@@ -29,13 +29,12 @@ def run_plans(plans: Sequence[Plan], quietly: bool = False) -> list[list[Record]
     experiment = plans[0].experiment
     execute_all = executor_for(plans)
     tracking = Tracking.of(experiment.tracking_uri, experiment.folder, experiment.experiment_prefix)
-    hardware = choose_hardware(experiment)
-    jobs = make_jobs(plans, hardware)
+    jobs = make_jobs(plans)
     distinct: dict[str, Job] = {job.setup.key: job for own in jobs for job in own}
     records = finished_earlier(list(distinct.values()))
     pending = [job for key, job in distinct.items() if key not in records]
     if pending and not quietly:
-        log.info("%s", hardware)
+        log.info("%s", choose_hardware(experiment))
     with mirroring(tracking, [job.folder for job in distinct.values()]):
         if pending:
             records |= {record.setup.key: record for record in execute_all(pending, experiment)}

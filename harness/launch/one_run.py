@@ -12,6 +12,7 @@ from filelock import FileLock
 from cilbench.data.feed import Feed
 from cilbench.data.store import Store
 from cilbench.engine.conditions import Conditions
+from cilbench.engine.costs import flops_per_image
 from cilbench.engine.device import arithmetic, describe_environment, has_bf16
 from cilbench.engine.growth import build
 from cilbench.engine.loop import TaskLoop
@@ -81,7 +82,9 @@ def _learn(job: Job, allow_bar: bool) -> Record:
                 _share_first_task(loop, logbook, job.out / FIRST_TASKS_FOLDER / f"{key}.pt", job.is_forced)
             loop.run(logbook)
             _save_outputs(loop, folder)
-            record = record.finished(loop.history.tasks, uses_protocols_backbone(loop.method, loop.train))
+            uses_backbone = uses_protocols_backbone(loop.method, loop.train)
+            flops = flops_per_image(loop.method, loop.train, loop.class_means)
+            record = record.finished(loop.history.tasks, uses_backbone, flops)
             record.save(folder)  # last: once it says finished, everything beside it is whole
             (folder / folders.CHECKPOINT).unlink(missing_ok=True)
     return record
@@ -134,4 +137,6 @@ def _save_outputs(loop: TaskLoop, folder: Path) -> None:
     arrays = {name: labels.numpy() for name, labels in loop.history.predictions.items()}
     with replacing(folder / folders.PREDICTIONS) as file:
         np.savez_compressed(file, allow_pickle=False, labels=loop.test.labels[rows], rows=rows, **arrays)
+    with replacing(folder / folders.FEATURES) as file:
+        np.savez(file, allow_pickle=False, **loop.feature_sample)
     save_tensors(folder / folders.MODEL, {"method": loop.method.state_dict(), "means": loop.class_means})

@@ -1,13 +1,12 @@
 """A run, described so that any process can do it."""
 
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
 from pydantic import ConfigDict
 
 from cilbench.protocols.values import Value
-from cilbench.records.record import Commit, Compile, Record, Setup, read_record
+from cilbench.records.record import Commit, Compile, Record, Setup, now, read_record
 from cilbench.sources import SourceFile
 
 Device = Literal["cpu", "cuda"]
@@ -51,7 +50,7 @@ class Job(Value):
             setup=self.setup,
             command=self.command,
             class_names=self.class_names,
-            started=datetime.now(UTC).isoformat(timespec="milliseconds"),
+            started=now(),
             commits=self.commits,
             environment={},
         )

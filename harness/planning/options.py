@@ -132,16 +132,8 @@ class Experiment(Value):
         options = {name: value for name, value in options.items() if value is not None}
         for name in {*values, *options} - cls.model_fields.keys():
             raise unknown("option", name, cls.model_fields)
-        if any(name in options for name in MEMORY_OPTIONS):
-            values = {name: value for name, value in values.items() if name not in MEMORY_OPTIONS}
-        if "set" in options and "tuned" in values:  # a method whose settings are changed by hand is no longer as tuned
-            touched = {setting.partition(".")[0] for setting in assignments(options["set"])}
-            values["tuned"] = [name for name in listed(values["tuned"]) if name not in touched]
-        for name in ("set", "slurm"):
-            if isinstance(values.get(name), dict | list) and name in options:
-                options[name] = assignments(values[name]) | assignments(options[name])
         try:
-            return cls.model_validate(values | options)
+            return cls.model_validate(overlaid(values, options))
         except ValidationError as error:
             name = str(next(iter(error.errors()[0]["loc"]), ""))
             raise UsageError(first_problem(error).replace(name, name and flag(name), 1)) from None
@@ -164,13 +156,35 @@ def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
+def overlaid(values: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` over `values`. Settings are merged, and one rule for the exemplars replaces another."""
+    values, options = dict(values), dict(options)
+    if any(name in options for name in MEMORY_OPTIONS):
+        values = {name: value for name, value in values.items() if name not in MEMORY_OPTIONS}
+    if "set" in options and "tuned" in values:  # a method whose settings are changed by hand is no longer as tuned
+        touched = {setting.partition(".")[0] for setting in assignments(options["set"])}
+        values["tuned"] = [name for name in listed(values["tuned"]) if name not in touched]
+    if isinstance(values.get("data"), dict) and isinstance(options.get("data"), dict):
+        options["data"] = values["data"] | options["data"]
+    for name in ("set", "slurm"):
+        if isinstance(values.get(name), dict | list | tuple) and isinstance(options.get(name), Iterable):
+            options[name] = assignments(values[name]) | assignments(options[name])
+    return values | options
+
+
 def _read_config(path: Path) -> dict[str, Any]:
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read the config file {path}: {error}") from None
+    return relative_to(path, values)
+
+
+def relative_to(path: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Options as they stand in that file, whose paths are relative to it."""
     values = {name.replace("-", "_"): value for name, value in values.items()}
-    # Paths in a file are relative to the file.
+    if isinstance(values.get("data"), dict):  # a paper's, by dataset
+        values["data"] = {name: path.parent / Path(str(own)).expanduser() for name, own in values["data"].items()}
     for name in ("data", "out", "weights"):
         if isinstance(values.get(name), str):
             values[name] = path.parent / Path(values[name]).expanduser()

@@ -44,6 +44,11 @@ class Plan:
         return self.method.kind
 
     @cached_property
+    def changed_settings(self) -> dict[str, Any]:
+        defaults = default_config(self.kind, self.protocol).settings()
+        return {name: value for name, value in self.config.settings().items() if value != defaults.get(name)}
+
+    @cached_property
     def class_sizes(self) -> list[int]:
         return self.source.class_sizes if self.source else DATASETS[self.protocol.dataset].nominal_class_sizes()
 
@@ -116,7 +121,10 @@ def make_plans(experiment: Experiment, fix: Callable[[str], FixedMethod] = fix_m
     return plans
 
 
-def planner() -> Callable[[Experiment], list[Plan]]:
+Planner = Callable[[Experiment], list[Plan]]
+
+
+def planner() -> Planner:
     """For a command that plans several times: each method's files are still read once."""
     return partial(make_plans, fix=cache(fix_method))
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from cilbench.data.source import Source
 from cilbench.data.store import Store, build_store
 from cilbench.planning.forecast import TaskForecast
-from cilbench.planning.hardware import Hardware
+from cilbench.planning.hardware import Hardware, choose_hardware
 from cilbench.planning.job import Job
-from cilbench.planning.plans import Plan, default_config, load_source
+from cilbench.planning.plans import Plan, load_source
 from cilbench.planning.pretrained import fetch_weights
 from cilbench.planning.repeating import command_for, config_for
 from cilbench.protocols.errors import UsageError
@@ -24,14 +24,15 @@ from cilbench.reuse.first_tasks import planned_key
 log = logging.getLogger(__name__)
 
 
-def make_jobs(plans: Sequence[Plan], hardware: Hardware) -> list[list[Job]]:
+def make_jobs(plans: Sequence[Plan]) -> list[list[Job]]:
     """For each plan, a job per seed."""
     check_limit(sum(len(plan.experiment.seeds) for plan in plans), MAX_RUNS, "runs in one grid")
     methods = [_method_setup(plan) for plan in plans]  # mistakes first, downloads after
+    hardware = [choose_hardware(plan.experiment) for plan in plans]
     stores: dict[object, tuple[Source, Path]] = {}
     fetched = cache(fetch_weights)
     jobs = []
-    for plan, method in zip(plans, methods, strict=True):
+    for plan, method, place in zip(plans, methods, hardware, strict=True):
         experiment, protocol = plan.experiment, plan.protocol
         data = protocol.dataset, protocol.side, protocol.cache_side, experiment.data, experiment.validation
         if data not in stores:
@@ -44,7 +45,7 @@ def make_jobs(plans: Sequence[Plan], hardware: Hardware) -> list[list[Job]]:
             weights = fetched(protocol.backbone, experiment.weights)
             pinned = {"pretrained": pretrained.model_copy(update={"weights": weights.stem})}
             plan = replace(plan, protocol=protocol.model_copy(update=pinned))
-        jobs.append(list(_jobs(plan, method, *stores[data], weights, hardware)))
+        jobs.append(list(_jobs(plan, method, *stores[data], weights, place)))
     try:
         plans[0].experiment.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -54,14 +55,13 @@ def make_jobs(plans: Sequence[Plan], hardware: Hardware) -> list[list[Job]]:
 
 def _method_setup(plan: Plan) -> MethodSetup:
     kind = plan.kind
-    settings, defaults = plan.config.settings(), default_config(kind, plan.protocol).settings()
     return MethodSetup(
         name=kind.name,
         title=kind.title,
         headline=kind.headline,
         source=plan.config.provenance,
-        settings=settings,
-        changed={name: value for name, value in settings.items() if value != defaults.get(name)},
+        settings=plan.config.settings(),
+        changed=plan.changed_settings,
         tuned=kind.name in plan.experiment.tuned,
         code=plan.method.code,
         stages=digest([_recipes(task) for task in plan.tasks])[:12],

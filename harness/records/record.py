@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -87,6 +88,10 @@ class Setup(Value):
         return self.seed if self.order_seed is None else self.order_seed
 
     @property
+    def seeds(self) -> tuple[int, int]:
+        return self.seed, self.class_order_seed
+
+    @property
     def key(self) -> str:
         return digest(self.conditions(), self.seed, self.class_order_seed)[:12]
 
@@ -107,6 +112,8 @@ class StageResult(Value):
     images: int
     epochs: int
     seconds: float
+    peak_bytes: int | None = None
+    """The most that the method, its optimiser and one step held in tensors."""
     shared: bool = False
     """Taken from an equal stage of another run, whose time `seconds` then is."""
 
@@ -140,6 +147,8 @@ class Record(Value):
     class_names: tuple[str, ...] = Field(repr=False)
     """In the class order, so indexed by label."""
     started: str
+    asked_again: str | None = None
+    """When a command went back to this version of the method from a later one."""
     commits: dict[str, Commit] = {}
     """Those of `cilbench` and of an outside `method`, where they came from git."""
     environment: dict[str, Any]
@@ -147,6 +156,8 @@ class Record(Value):
     """Where it began, if it was continued with other hardware, threads or compilation."""
     uses_backbone: bool | None = None
     """Whether the method predicts with the protocol's backbone."""
+    flops: int | None = None
+    """To predict one image after the last task."""
     summary: Summary | None = None
     tasks: tuple[TaskResult, ...] = ()
 
@@ -165,6 +176,18 @@ class Record(Value):
         return self.tasks[-1].footprint
 
     @property
+    def last_wanted(self) -> str:
+        return self.asked_again or self.started
+
+    @property
+    def peak_bytes(self) -> int | None:
+        return max((stage.peak_bytes or 0 for task in self.tasks for stage in task.stages), default=0) or None
+
+    def retitled(self, title: str) -> Self:
+        method = self.setup.method.model_copy(update={"title": title})
+        return self.model_copy(update={"setup": self.setup.model_copy(update={"method": method})})
+
+    @property
     def has_own_network(self) -> bool:
         return not self.footprint.backbone_params if self.uses_backbone is None else not self.uses_backbone
 
@@ -172,13 +195,17 @@ class Record(Value):
     def seconds(self) -> float:
         return sum(task.seconds for task in self.tasks)
 
-    def finished(self, tasks: list[TaskResult], uses_backbone: bool = True) -> "Record":
+    def finished(self, tasks: list[TaskResult], uses_backbone: bool = True, flops: int | None = None) -> "Record":
         summary = summarise(headline_curve(self.setup, tasks))
-        results = {"tasks": tuple(tasks), "summary": summary, "uses_backbone": uses_backbone}
+        results = {"tasks": tuple(tasks), "summary": summary, "uses_backbone": uses_backbone, "flops": flops}
         return self.model_copy(update={"status": "finished", **results})
 
     def save(self, folder: Path) -> None:
         write_text(folder / folders.RECORD, self.model_dump_json() + "\n")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def headline_curve(setup: Setup, tasks: Sequence[TaskResult]) -> list[Accuracy]:
@@ -209,15 +236,20 @@ def run_folders(out: Path) -> Iterator[Path]:
     return (path.parent for path in sorted(out.glob(f"runs/*/*/{folders.RECORD}")))
 
 
-def finished_records(out: Path) -> list[Record]:
+def read_records(out: Path) -> dict[Path, Record | None]:
+    """By their folders."""
     # Records hold no cycles, and the collector would otherwise walk all those read so far, again and again.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        records = [record for record in map(read_record, run_folders(out)) if record]
+        return {folder: read_record(folder) for folder in run_folders(out)}
     finally:
         if was_collecting:
             gc.enable()
+
+
+def finished_records(out: Path) -> list[Record]:
+    records = [record for record in read_records(out).values() if record]
     if left_out := sum(record.status != "finished" for record in records):
-        log.warning("left out %d failed or unfinished runs", left_out)
+        log.warning("left out %d failed or unfinished runs; `cilbench runs` lists them", left_out)
     return [record for record in records if record.status == "finished"]

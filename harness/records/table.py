@@ -1,6 +1,6 @@
 """A table as content, before any format is chosen. Studies store theirs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 
@@ -22,6 +22,20 @@ class Table:
     text_columns: int = 1
     rule_before: int | None = None
     """The row at which a second section starts."""
+    lead: str = ""
+    """The start of the caption, which a user's own text replaces. The conditions follow it."""
+    footnote: str = ""
+    details: str = ""
+    """What a paper has no room for. In LaTeX it is a comment."""
+    label: str = ""
+
+    @property
+    def all_text(self) -> str:
+        return " ".join(filter(None, [self.caption, self.footnote, self.details]))
+
+    def captioned(self, lead: str, label: str) -> "Table":
+        caption = (lead or self.lead) + self.caption.removeprefix(self.lead)
+        return replace(self, caption=caption, lead=lead or self.lead, label=label or self.label)
 
     def flat_headers(self) -> list[str]:
         titles = [title for title, span in self.groups for _ in range(span)]

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from cilbench.records.table import Cell
 
-Format = Literal["rich", "latex", "markdown", "csv", "json"]
+Format = Literal["rich", "latex", "tabular", "markdown", "csv", "json"]
 
 MISSING = "–"  # noqa: RUF001
 TIMES = "×"  # noqa: RUF001

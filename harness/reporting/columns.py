@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
+from cilbench.protocols.errors import unknown
 from cilbench.protocols.memory import MB
 from cilbench.records.record import Record
 from cilbench.reporting.cells import Spread, number
@@ -45,12 +46,21 @@ COLUMNS = {
     "old": Column("Old", lambda record: record.curve[-1].old, True),
     "new": Column("New", lambda record: record.curve[-1].new, True),
     "top5": Column("Top-5", lambda record: record.curve[-1].top5, True),
+    "task_known": Column("Task known", lambda record: record.curve[-1].task_known, True),
     "head": Column("Head", lambda record: record.tasks[-1].head.top1, True),
     "nme": Column("NME", lambda record: nme.top1 if (nme := record.tasks[-1].nme) else None, True),
     "backbone_params": Column("#P backbones", attrgetter("footprint.backbone_params"), unit=1e6),
     "exemplars": Column("Exemplars", attrgetter("footprint.exemplars"), digits=0),
     "mb": Column("MB", _megabytes("total")),
     "extra_mb": Column("Extra MB", _megabytes("extra")),
+    "flops": Column("GFLOPs", attrgetter("flops"), unit=1e9, digits=3),
+    "peak_mb": Column("Peak MB", lambda record: record.peak_bytes and record.peak_bytes / MB, digits=0),
     "time": Column("Seconds", attrgetter("seconds"), digits=0),
 }
 DEFAULT_COLUMNS = ("params", "last", "avg")
+
+
+def check_columns(names: Sequence[str]) -> None:
+    for name in names:
+        if name not in COLUMNS:
+            raise unknown("column", name, COLUMNS)

@@ -10,64 +10,123 @@ from cilbench.protocols.published import Published
 from cilbench.protocols.schedule import Schedule
 from cilbench.records.record import Record
 from cilbench.records.table import Cell, Table
-from cilbench.reporting.cells import MISSING, Spread, number, ranks
-from cilbench.reporting.columns import COLUMNS, DEFAULT_COLUMNS
-from cilbench.reporting.grouping import Arena, Series, arenas
+from cilbench.reporting.captions import conditions_of, seeds_sentence, sentences
+from cilbench.reporting.cells import MISSING, Spread, cells, number, ranks
+from cilbench.reporting.columns import COLUMNS, DEFAULT_COLUMNS, check_columns
+from cilbench.reporting.grouping import Arena, Series, arenas, grouped
 
-Block = dict[str, list[Cell]]
-"""One arena's cells, by the label of their row."""
+Rows = dict[str, dict[str, Any]]
+"""One arena's figures, by the label of their row."""
 
 
 def comparison_table(
     records: Sequence[Record],
     columns: Sequence[str] = DEFAULT_COLUMNS,
-    published: Sequence[Published] = (),
+    quoted: Sequence[Published] = (),
     versus: str | None = None,
+    rank_quoted: bool = False,
+    lead: str = "",
 ) -> Table:
-    for name in columns:
-        if name not in COLUMNS:
-            raise unknown("column", name, COLUMNS)
+    check_columns(columns)
     names = {record.setup.method.name for record in records}
     if versus and versus not in names:
         raise unknown("method to compare with", versus, names)
     measured = arenas(records)
-    with_n = any(len(series.records) > 1 for arena in measured for series in arena.series)
+    seeds = {len(series.records) for arena in measured for series in arena.series}
     compared = [name for name in columns if versus and COLUMNS[name].higher_is_better is not None]
     headers = [COLUMNS[name].header for name in columns] + [f"Δ {COLUMNS[name].header}" for name in compared]
-    headers += ["n"] * with_n
+    headers += ["n"] * (len(seeds) > 1)
 
-    blocks: list[tuple[Arena, Block]] = []
-    data: list[dict[str, Any]] = []
-    for arena in measured:
-        rows = [_measured_row(arena, series, columns, compared, versus) for series in arena.series]
-        blocks.append((arena, _measured_block(arena, rows, columns, compared, with_n)))
-        data += rows
-    labels = list(dict.fromkeys(label for _, block in blocks for label in block))
-    measured_rows = len(labels)
-
-    sources: dict[str, int] = {}
-    for figure in published:
-        # A quoted figure never shares a column with runs that left the standard protocol.
-        block = next(
-            (own for arena, own in blocks if arena.schedule.name == figure.protocol and not arena.departures), None
-        )
-        if block is None:
-            blocks.append((Arena(Schedule.parse(figure.protocol)), block := {}))
-        label = f"{figure.title}† [{sources.setdefault(f'{figure.source}: {figure.conditions}', len(sources) + 1)}]"
-        data.append(row := _quoted_row(figure))
-        block[label] = [Cell(COLUMNS[name].text(Spread(row.get(name), None))) for name in columns]
-        block[label] += [Cell(MISSING)] * (len(headers) - len(columns))
+    blocks = [
+        (arena, {series.label: _measured_row(arena, series, columns, compared, versus) for series in arena.series})
+        for arena in measured
+    ]
+    labels = _in_order([list(rows) for _, rows in blocks])
+    measured_rows, sources = len(labels), _sources(quoted)
+    for figure in quoted:
+        place = list(sources).index(figure.source) + 1
+        label = f"{figure.title}†" + f" [{place}]" * (len(sources) > 1) + _variant(figure, quoted)
+        _rows_for(figure, blocks, rank_quoted)[label] = _quoted_row(figure)
         labels += [label] * (label not in labels)
 
-    empty = [Cell(MISSING)] * len(headers)
+    shown = [_cells(rows, columns, compared, len(seeds) > 1, rank_quoted) for _, rows in blocks]
+    empty, said = [Cell(MISSING)] * len(headers), conditions_of(measured)
+    lead = lead or "Accuracy (%)" + (" and parameters (#P, millions)." if "params" in "".join(columns) else ".")
+    is_ranked = any(cell.rank is not None for block in shown for row in block.values() for cell in row)
     return Table(
         headers=["Method", *headers * len(blocks)],
         groups=[(arena.title, len(headers)) for arena, _ in blocks],
-        rows=[[Cell(label), *(cell for _, block in blocks for cell in block.get(label, empty))] for label in labels],
+        rows=[[Cell(label), *(cell for block in shown for cell in block.get(label, empty))] for label in labels],
         rule_before=measured_rows,
-        caption=_caption(measured, columns, with_n, versus, sources),
-        data=data,
+        lead=lead,
+        caption=sentences(lead, seeds_sentence(seeds), said.caption),
+        footnote=sentences(
+            f"Δ: mean difference from {versus} over shared seeds, with its 95% confidence interval." if versus else "",
+            said.footnote,
+            _quoted_note(sources, ranked=rank_quoted or not measured),
+        ),
+        details=sentences(
+            "Best in bold, second underlined." * is_ranked,
+            MB_NOTE * any("mb" in name for name in columns),
+            said.details,
+        ),
+        label="tab:" + "+".join(dict.fromkeys(arena.schedule.name for arena, _ in blocks)),
+        data=[row for _, rows in blocks for row in rows.values()],
     )
+
+
+def _in_order(lists: list[list[str]]) -> list[str]:
+    """A label that only a later list has comes after the one that it follows there."""
+    merged: list[str] = []
+    for own in lists:
+        at = next((merged.index(label) for label in own if label in merged), len(merged))
+        for label in own:
+            if label not in merged:
+                merged.insert(at, label)
+            at = merged.index(label) + 1
+    return merged
+
+
+def _rows_for(figure: Published, blocks: list[tuple[Arena, Rows]], rank_quoted: bool) -> Rows:
+    """Ours share no column with runs that left the standard protocol, unless the user asks for that."""
+    namesakes = [block for block in blocks if block[0].schedule.name == figure.protocol]
+    for arena, rows in sorted(namesakes, key=lambda block: len(block[0].departures)):
+        if not arena.departures or figure.is_users or rank_quoted:
+            return rows
+    blocks.append((Arena(Schedule.parse(figure.protocol)), {}))
+    return blocks[-1][1]
+
+
+def _sources(quoted: Sequence[Published]) -> dict[str, str]:
+    """Each with the conditions that all its figures share."""
+    shared = {}
+    for source, own in grouped(quoted, lambda figure: figure.source).items():
+        each = [figure.conditions.split(", ") for figure in own]
+        shared[source] = ", ".join(fact for fact in each[0] if all(fact in facts for facts in each))
+    return shared
+
+
+def _variant(figure: Published, quoted: Sequence[Published]) -> str:
+    """What tells it from the same source's other figures for that method and protocol."""
+    twins = [
+        each
+        for each in quoted
+        if (each.title, each.source, each.protocol) == (figure.title, figure.source, figure.protocol)
+    ]
+    own = [
+        fact for fact in figure.conditions.split(", ") if any(fact not in twin.conditions.split(", ") for twin in twins)
+    ]
+    return f" ({', '.join(own)})" if own else ""
+
+
+def _quoted_note(sources: dict[str, str], ranked: bool) -> str:
+    listed = [
+        f"[{place}] " * (len(sources) > 1) + source + (f": {conditions}." if conditions else ".")
+        for place, (source, conditions) in enumerate(sources.items(), start=1)
+    ]
+    return sentences(
+        f"† Quoted, not measured{'' if ranked else ', and not ranked with measured rows'}.", *listed
+    ) * bool(sources)
 
 
 def paired_difference(
@@ -121,6 +180,7 @@ def _measured_row(
         "label": series.label,
         "seeds": [record.setup.seed for record in series.records],
         "quoted": False,
+        "version": setup.method.version,
         "tuned": setup.method.tuned,
         "departures": ", ".join(arena.departures),
         "backbone": setup.protocol.backbone,
@@ -130,21 +190,28 @@ def _measured_row(
     }
 
 
-def _measured_block(
-    arena: Arena, rows: list[dict[str, Any]], columns: Sequence[str], compared: Sequence[str], with_n: bool
-) -> Block:
-    block: Block = {series.label: [] for series in arena.series}
+def _cells(
+    rows: Rows, columns: Sequence[str], compared: Sequence[str], with_n: bool, rank_quoted: bool
+) -> dict[str, list[Cell]]:
+    is_measured = any(not row["quoted"] for row in rows.values())
+    # With nothing measured beside them, the figures of one source are ranked among themselves.
+    rivals = grouped(rows, lambda label: None if rank_quoted else rows[label].get("source"))
+    block: dict[str, list[Cell]] = {label: [] for label in rows}
     for name in columns:
         column = COLUMNS[name]
-        ranked = [None if column.higher_is_better is None else row[name] for row in rows]
-        for row, rank in zip(rows, ranks(ranked, bool(column.higher_is_better)), strict=True):
-            block[row["label"]].append(Cell(column.text(Spread(row[name], row.get(f"{name}_std"))), rank))
-    for row in rows:
+        for source, labels in rivals.items():
+            is_ranked = column.higher_is_better is not None and not (source and is_measured)
+            values = [rows[label].get(name) if is_ranked else None for label in labels]
+            for label, rank in zip(labels, ranks(values, bool(column.higher_is_better)), strict=True):
+                block[label].append(
+                    Cell(column.text(Spread(rows[label].get(name), rows[label].get(f"{name}_std"))), rank)
+                )
+    for label, row in rows.items():
         for name in compared:
-            mean, margin = row[f"{name}_diff"], row[f"{name}_diff_ci95"]
-            interval = "" if margin is None else f" [{mean - margin:+z.2f}, {mean + margin:+z.2f}]"
-            block[row["label"]].append(Cell(number(mean, signed=True) + interval))
-        block[row["label"]] += [Cell(str(row["n"]))] * with_n
+            mean, margin = row.get(f"{name}_diff"), row.get(f"{name}_diff_ci95")
+            interval = "" if mean is None or margin is None else f" [{mean - margin:+z.2f}, {mean + margin:+z.2f}]"
+            block[label].append(Cell(number(mean, signed=True) + interval))
+        block[label] += cells(row["n"]) * with_n
     return block
 
 
@@ -163,21 +230,3 @@ def _quoted_row(figure: Published) -> dict[str, Any]:
         "exemplar_rule": figure.exemplars,
         "source": figure.source,
     }
-
-
-def _caption(
-    measured: Sequence[Arena], columns: Sequence[str], with_n: bool, versus: str | None, sources: dict[str, int]
-) -> str:
-    sentences = ["Accuracy in %" + (", #P in millions." if any("params" in name for name in columns) else ".")]
-    if any(name.endswith("mb") for name in columns):
-        sentences.append(MB_NOTE)
-    if measured:
-        sentences.append("Mean ± standard deviation over n seeds." if with_n else "One seed each.")
-    if any(len(arena.series) > 1 for arena in measured):
-        sentences.append("Best in bold, second underlined.")
-    if versus:
-        sentences.append(f"Δ: mean difference from {versus} over shared seeds, with its 95% confidence interval.")
-    sentences += [arena.description() for arena in measured]
-    if sources:
-        sentences += ["† Quoted, not measured, and not ranked.", *(f"[{n}] {text}." for text, n in sources.items())]
-    return " ".join(sentences)

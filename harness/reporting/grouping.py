@@ -16,6 +16,17 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 
+class NamedRecord(Record):
+    """One whose row the user has named. That name stands alone, with no notes."""
+
+    row_title: str
+
+    @classmethod
+    def of(cls, record: Record, title: str | None) -> Record:
+        fields = {name: getattr(record, name) for name in Record.model_fields}
+        return record if title is None else cls.model_construct(**fields, row_title=title)
+
+
 @dataclass(eq=False)
 class Series:
     """Runs that differ in nothing but their seeds."""
@@ -39,6 +50,8 @@ class Series:
         return self._labelled([note for note in self.notes if note != str(self.setup.protocol.exemplars)])
 
     def _labelled(self, notes: list[str]) -> str:
+        if isinstance(self.records[0], NamedRecord):
+            return self.records[0].row_title
         return self.setup.method.title + (f" ({', '.join(notes)})" if notes else "")
 
 
@@ -51,33 +64,18 @@ class Arena:
     departures: list[str] = field(default_factory=list)
     """How it differs from the standard protocol of its name."""
     mark: str = ""
+    names_exemplars: bool = True
+    """False where a column or the rows' own names give them."""
 
     @property
     def title(self) -> str:
         schedule = self.schedule
-        dataset = DATASETS[schedule.dataset].title if schedule.dataset in DATASETS else self.series[0].setup.data.name
+        dataset = DATASETS[schedule.dataset].title if schedule.dataset in DATASETS else self._data_name
         return f"{dataset} B{schedule.base} Inc{schedule.step}{self.mark}"
 
-    def description(self) -> str:
-        """One sentence for a caption."""
-        setup = self.series[0].setup
-        data = setup.data
-        copy = f"{data.name}, " if data.name and not self.schedule.is_custom else ""
-        rules = {str(series.setup.protocol.exemplars) for series in self.series if series.setup.protocol.exemplars}
-        facts = [
-            f"{copy}{data.split} ({data.train_images:,} training images, {data.test_images:,} scored)",
-            f"{setup.protocol.backbone}, {setup.protocol.augment} augmentation",
-            *([f"exemplars {rules.pop()}"] if len(rules) == 1 else []),
-            *([f"not the standard protocol: {', '.join(self.departures)}"] if self.departures else []),
-        ]
-        noted = grouped(
-            dict.fromkeys(
-                (note, series.setup.method.title) for series in self.series for note in series.setup.method.notes
-            ),
-            lambda pair: pair[0],
-        )
-        facts += [f"{', '.join(title for _, title in pairs)} with {note}" for note, pairs in noted.items()]
-        return f"{self.title}: {'; '.join(facts)}."
+    @property
+    def _data_name(self) -> str | None:
+        return self.series[0].setup.data.name if self.series else "Custom"
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -92,7 +90,7 @@ def arenas(records: Sequence[Record]) -> list[Arena]:
     all_series = [
         series
         for equal in grouped(records, lambda record: digest(record.setup.conditions())).values()
-        for series in _by_class_order(list({record.setup.key: record for record in equal}.values()))
+        for series in _by_class_order(list({record.setup.seeds: record for record in equal}.values()))
     ]
     found = [_arena(series) for series in grouped(all_series, _shared_conditions).values()]
     _tell_apart(found)
@@ -147,7 +145,9 @@ def _arena(members: list[Series]) -> Arena:
     for series in members:
         rule = series.setup.protocol.exemplars
         series.notes = [str(rule)] if len(rules) > 1 and rule not in (None, standard.exemplars) else []
-    return Arena(Schedule(dataset=protocol.dataset, base=protocol.base, step=protocol.step), members, departures)
+    is_named = len(rules) > 1 and any(isinstance(series.records[0], NamedRecord) for series in members)
+    schedule = Schedule(dataset=protocol.dataset, base=protocol.base, step=protocol.step)
+    return Arena(schedule, members, departures, names_exemplars=not is_named)
 
 
 def _tell_apart(found: list[Arena]) -> None:

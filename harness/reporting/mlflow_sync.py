@@ -15,14 +15,17 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import unquote
 
+from cilbench.files import write_text
 from cilbench.protocols.errors import Failure, UsageError
-from cilbench.records.record import TUNING_FOLDER, run_folders
+from cilbench.protocols.values import digest
+from cilbench.records.record import TUNING_FOLDER, Record, run_folders
 from cilbench.records.study import study_folders
 from cilbench.reporting.mlflow_database import uri_of
-from cilbench.reporting.mlflow_writer import Writer, mlflow_settings
+from cilbench.reporting.mlflow_writer import Removal, Writer, mlflow_settings
 
 log = logging.getLogger(__name__)
 
+_REMOVED_FOLDER = "removed"
 _SECONDS_BETWEEN_UPLOADS = 5
 _PATIENCE_SECONDS = 20
 """How long a finished command waits for an upload that makes no progress."""
@@ -76,16 +79,38 @@ def sync(tracking: Tracking | None) -> int:
         raise UsageError("sync needs a tracking URI, not none")
     out = tracking.out
     folders = [*run_folders(out), *run_folders(out / TUNING_FOLDER), *study_folders(out)]
-    if not folders:
+    removed = sorted((out / _REMOVED_FOLDER).glob("*.json"))
+    if not folders and not removed:
         raise UsageError(f"no runs in {out}")
     with mlflow_settings():
         try:
             writer = tracking.writer()
+            for path in removed:
+                writer.delete(Removal.model_validate_json(path.read_bytes()))
+                path.unlink()
             for folder in folders:
                 writer.upload(folder)
         except Exception as error:
             raise Failure(tracking.cause(error)) from None
     return len(folders)
+
+
+def forget(tracking: Tracking | None, out: Path, records: Sequence[Record]) -> None:
+    """Deletes the runs in MLflow or, if that is out of reach, leaves word for `sync`."""
+    removals = [Removal.of(record) for record in records]
+    if tracking is None and not (out / "mlflow.db").is_file():
+        return
+    if tracking:
+        with mlflow_settings():
+            try:
+                writer = tracking.writer()
+                while removals:
+                    writer.delete(removals[-1])
+                    removals.pop()
+            except Exception as error:
+                log.warning("%s; `cilbench sync` will delete the runs there", tracking.cause(error))
+    for removal in removals:
+        write_text(out / _REMOVED_FOLDER / f"{digest(removal)[:12]}.json", removal.model_dump_json())
 
 
 @contextmanager

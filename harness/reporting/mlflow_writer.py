@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from pydantic import Field
 
 from cilbench.protocols.memory import MB
-from cilbench.protocols.values import digest, flatten
+from cilbench.protocols.values import Value, digest, flatten
 from cilbench.records import folders
 from cilbench.records.journal import read_journal
 from cilbench.records.record import Record, read_record
@@ -45,6 +46,18 @@ def mlflow_settings() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
+class Removal(Value):
+    """A run that is gone from the disk, and that MLflow has yet to be told about."""
+
+    experiment: str
+    key: str = Field(pattern="^[0-9a-f]+$")
+    started: str
+
+    @classmethod
+    def of(cls, record: Record) -> "Removal":
+        return cls(experiment=_experiment_of(record), key=record.setup.key, started=record.started)
+
+
 class Writer:
     """To be used under `mlflow_settings`."""
 
@@ -68,6 +81,16 @@ class Writer:
             elif record := read_record(folder):
                 self._upload_run(folder, record)
         self._mirrored[folder] = stamp
+
+    def delete(self, removal: Removal) -> None:
+        if self.database and not self.database.is_file():
+            return
+        with self._connected():
+            experiment = self.client.get_experiment_by_name(self.prefix + removal.experiment)
+            for run in self._search(experiment, f"tags.`{KEY_TAG}` = '{removal.key}'") if experiment else ():
+                is_that_attempt = run.data.tags.get(_STATE, removal.started).endswith(removal.started)
+                if is_that_attempt and "deleted" not in (run.info.lifecycle_stage, experiment.lifecycle_stage):
+                    self.client.delete_run(run.info.run_id)
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
@@ -198,7 +221,9 @@ def _final_metrics(record: Record) -> dict[str, float | None]:
         return {}
     held = record.footprint
     sizes = {f"{part}_mb": getattr(held, f"{part}_bytes") / MB for part in ("model", "exemplar", "statistic", "total")}
-    return record.summary.model_dump() | sizes | {"params": held.params, "seconds": record.seconds}
+    return (
+        record.summary.model_dump() | sizes | {"params": held.params, "seconds": record.seconds, "flops": record.flops}
+    )
 
 
 def _safe(name: str) -> str:

@@ -19,41 +19,28 @@ from tabulate import tabulate
 from cilbench.files import write_text
 from cilbench.protocols.values import digest
 from cilbench.records.table import Cell, Table
-from cilbench.reporting.cells import MISSING, TIMES, Format
+from cilbench.reporting.cells import Format
+from cilbench.reporting.latex import latex, latex_file, tabular
 
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {character: f"{{{character}}}" for character in "[]*"}  # after a line break they would be its options
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}", "\n": " "}
-    | {"±": r"$\pm$", TIMES: r"$\times$", "†": r"$^\dagger$", "Δ": r"$\Delta$", "λ": r"$\lambda$"}
-)
-_LATEX_FILE = r"""%% Compiles as it is. A paper that loads booktabs can also \input it.
-\expandafter\ifx\csname @nodocument\endcsname\relax \let\cilbenchend\relax \else
-  \documentclass{article} \usepackage{booktabs} \usepackage[paperwidth=%dmm, margin=10mm]{geometry}
-  \pagestyle{empty} \renewcommand{\floatpagefraction}{0.99} \def\cilbenchend{\end{document}} \begin{document} \null
-\fi
-%s\cilbenchend
-"""
+_MOST_STYLED_ROWS = 200
+"""Rich takes about a millisecond a row."""
 
 
 def print_table(table: Table, format: Format) -> None:
-    if format != "rich":
+    if format != "rich" or len(table.rows) > _MOST_STYLED_ROWS:
         print(_WRITERS[format](table), end="")
         return
     console, grid = Console(highlight=False), _rich(table)
     # Wider than the terminal rather than with digits cut off.
     width = console.measure(grid, options=console.options.update(width=10_000)).maximum
     Console(width=max(width, console.width)).print(grid)
-    console.print(Text(table.caption, style="dim"), soft_wrap=True)
+    console.print(Text(table.all_text, style="dim"), soft_wrap=True)
 
 
 def save_table(table: Table, stem: Path) -> Path:
     """Writes the LaTeX file, whose path it returns, and Markdown, CSV and JSON beside it."""
-    widest = [max(len(text) for text in column) for column in zip(table.headers, *_texts(table), strict=True)]
-    paper_mm = max(210, 20 + sum(5 + 2 * width for width in widest) + sum(len(title) for title, _ in table.groups))
     files = {
-        "tex": _LATEX_FILE % (paper_mm, latex(table)),
+        "tex": latex_file(table),
         "md": markdown(table),
         "csv": _csv(table),
         "json": _json(table),
@@ -75,37 +62,6 @@ def free_stem(table: Table, stem: Path) -> Path:
     return stem
 
 
-def latex(table: Table) -> str:
-    def escape(text: str) -> str:
-        minus_signs = re.sub(r"(^|[ }])-(?=\d+\.\d)", r"\1$-$", text.translate(_LATEX))
-        return re.sub(r"-(?=-)", "-{}", minus_signs).replace(MISSING, "--")
-
-    def line(texts: list[str]) -> str:
-        return " & ".join(texts) + r" \\"
-
-    columns = len(table.headers)
-    lines = [rf"\begin{{tabular}}{{{'l' * table.text_columns}{'r' * (columns - table.text_columns)}}}", r"\toprule"]
-    if table.groups:
-        done = columns - sum(span for _, span in table.groups)
-        titles, rules = [""] * done, ""
-        for title, span in table.groups:
-            titles.append(rf"\multicolumn{{{span}}}{{c}}{{{escape(title)}}}")
-            rules += rf"\cmidrule(lr){{{done + 1}-{done + span}}}"
-            done += span
-        lines += [line(titles), rules]
-    lines += [line([escape(header) for header in table.headers]), r"\midrule"]
-    for number, row in enumerate(table.rows):
-        lines += [r"\midrule"] * (number > 0 and number == table.rule_before)
-        lines.append(line([_marked(cell, escape, r"\textbf{%s}", r"\underline{%s}") for cell in row]))
-    top = [
-        r"\begin{table}[t]",
-        r"\centering",
-        r"\setlength{\belowcaptionskip}{6pt}",
-        rf"\caption{{{escape(table.caption)}}}",
-    ]
-    return "\n".join([*top, *lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
-
-
 def markdown(table: Table) -> str:
     def escape(text: str) -> str:
         return html.escape(re.sub(r"[\\`*_\[\]|$~#]", r"\\\g<0>", text).replace("\n", " "), quote=False)
@@ -113,7 +69,7 @@ def markdown(table: Table) -> str:
     rows = [[_marked(cell, escape, "**%s**", "<u>%s</u>") for cell in row] for row in table.rows]
     headers = [escape(header) for header in table.flat_headers()]
     align = ["left"] * table.text_columns + ["right"] * (len(headers) - table.text_columns)
-    return f"{tabulate(rows, headers, 'pipe', disable_numparse=True, colalign=align)}\n\n{escape(table.caption)}\n"
+    return f"{tabulate(rows, headers, 'pipe', disable_numparse=True, colalign=align)}\n\n{escape(table.all_text)}\n"
 
 
 def html_table(table: Table) -> str:
@@ -128,15 +84,18 @@ def html_table(table: Table) -> str:
     rows = [[_marked(cell, html.escape, "<b>%s</b>", "<u>%s</u>") for cell in row] for row in table.rows]
     body = "".join(line("td", row, "rule" * (number == table.rule_before)) for number, row in enumerate(rows))
     grid = f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
-    return f'<div class="wide">{grid}</div><p>{html.escape(table.caption)}</p>'
+    return f'<div class="wide">{grid}</div><p>{html.escape(table.all_text)}</p>'
 
 
 def _marked(cell: Cell, escape: Callable[[str], str], best: str, second: str) -> str:
     return {0: best, 1: second, None: "%s"}[cell.rank] % escape(cell.text)
 
 
-def _texts(table: Table) -> list[list[str]]:
-    return [[cell.text for cell in row] for row in table.rows]
+def _plain(table: Table) -> str:
+    rows = [table.flat_headers(), *([cell.text for cell in row] for row in table.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    line = "  ".join(f"{{:{'<' if at < table.text_columns else '>'}{width}}}" for at, width in enumerate(widths))
+    return "".join(line.format(*row).rstrip() + "\n" for row in rows) + f"{table.all_text}\n"
 
 
 def _rich(table: Table) -> RichTable:
@@ -169,4 +128,4 @@ def _json(table: Table) -> str:
     return json.dumps(table.data, indent=1, ensure_ascii=False) + "\n"
 
 
-_WRITERS = {"latex": latex, "markdown": markdown, "csv": _csv, "json": _json}
+_WRITERS = {"rich": _plain, "latex": latex, "tabular": tabular, "markdown": markdown, "csv": _csv, "json": _json}

@@ -8,9 +8,10 @@ from typing import Any
 from cilbench.protocols.memory import COUNTS, MB, MB_NOTE, Count
 from cilbench.records.record import Record
 from cilbench.records.table import Table
-from cilbench.reporting.cells import cells, number
+from cilbench.reporting.captions import conditions_of, seeds_sentence, sentences
+from cilbench.reporting.cells import TIMES, cells, number
 from cilbench.reporting.columns import COLUMNS
-from cilbench.reporting.grouping import Series, arenas, grouped
+from cilbench.reporting.grouping import Arena, Series, arenas, grouped
 
 
 @dataclass(frozen=True)
@@ -36,25 +37,44 @@ def epc_table(records: Sequence[Record]) -> Table:
         for reference in references if with_exemplars else ():
             against = _against(series, reference) if rule else dict.fromkeys(_against(reference, reference))
             row |= {f"{name}_vs_{reference.setup.method.name}": value for name, value in against.items()}
-            texts += [number(value, signed=name.startswith("gain")) for name, value in against.items()]
+            texts += [_shown(name, value) for name, value in against.items()]
         rows.append(cells(series.label_without_memory, row["epc"], *texts))
         data.append(row)
     compared = references if with_exemplars else []
     explanation = (
-        " Against each method without exemplars: the gain in accuracy, and the storage saved in %, first of the "
-        "extra alone and then of the total with the model; a negative saving is more storage."
+        f"Δ: the gain in accuracy. Saved: the storage, extra and in total with the model; 2.0{TIMES} means none, but "
+        "twice as much."
     )
-    return Table(
+    arena.names_exemplars = False
+    return _table(
+        "Accuracy (%) and storage by exemplars per class (EPC). Extra is exemplars and statistics.",
+        [arena],
+        explanation * bool(compared),
         headers=["Method", "EPC", "Last", "Avg", "Extra MB", "Total MB"]
         + ["Δ Last", "Δ Avg", "Extra saved", "Total saved"] * len(compared),
         groups=[(f"Against {reference.label}", 4) for reference in compared],
         rows=rows,
         rule_before=len(with_exemplars),
-        caption=(
-            f"Accuracy in % against exemplars per class (EPC). {_seeds(records)} Extra is exemplars plus statistics; "
-            f"{MB_NOTE}{explanation * bool(compared)} {arena.description()}"
-        ),
         data=data,
+    )
+
+
+def _shown(name: str, value: float | None) -> str:
+    if value is None or name.startswith("gain"):
+        return number(value, signed=True)
+    ratio = 1 - value / 100
+    return f"{value:.1f}%" if value >= 0 else f"{ratio:,.{1 if ratio < 100 else 0}f}{TIMES}"
+
+
+def _table(lead: str, found: Sequence[Arena], footnote: str, **content: Any) -> Table:
+    seeds, said = {len(series.records) for arena in found for series in arena.series}, conditions_of(found)
+    titles = " and ".join(arena.title for arena in found)
+    return Table(
+        lead=lead,
+        caption=sentences(lead, f"{titles}.", seeds_sentence(seeds), said.caption),
+        footnote=sentences(footnote, said.footnote),
+        details=sentences(MB_NOTE, said.details),
+        **content,
     )
 
 
@@ -69,19 +89,19 @@ def budget_table(results: Sequence[AtBudget], count: Count) -> Table:
             data.append({"method": result.method, "count": count} | sizes | row | areas | {"note": result.note})
             shown = [number(value, 3) if result is own[0] else "" for value in areas.values()]
             flag = "does not fit" if not result.records else result.note
-            rows.append(cells(result.title, flag, *map(number, sizes.values()), *texts, *shown))
-    records = [record for result in results for record in result.records]
-    unfit = "".join(f" {result.note}." for result in results if result.note and not result.records)
-    return Table(
+            title = next((each.records[0].setup.method.title for each in own if each.records), result.title)
+            rows.append(cells(title, flag, *map(number, sizes.values()), *texts, *shown))
+    found = arenas([record for result in results for record in result.records])
+    for arena in found:
+        arena.names_exemplars = False
+    unfit = [f"{result.note}." for result in results if result.note and not result.records]
+    return _table(
+        f"Accuracy (%) at equal memory, counting {COUNTS[count]}.",
+        found,
+        sentences("AUC-A and AUC-L: the area under Avg and Last, for methods that fit in every budget.", *unfit),
         headers=["Method", "Note", "Budget MB", "Used MB", "Exemplars", "Last", "Avg", "AUC-A", "AUC-L"],
         text_columns=2,
         rows=rows,
-        caption=(
-            f"Accuracy in % at equal memory, counting {COUNTS[count]} ('{count}'); {MB_NOTE} AUC-A and AUC-L: the area "
-            "under Avg and Last, as fractions, over the budgets, for methods that fit in all of them."
-            + "".join(f" {_seeds(records)} {arena.description()}" for arena in arenas(records))
-            + unfit
-        ),
         data=data,
     )
 
@@ -120,8 +140,3 @@ def _against(series: Series, reference: Series) -> dict[str, float | None]:
 
     gains = {f"gain_{name}": _mean(series.records, name) - _mean(reference.records, name) for name in ("last", "avg")}
     return {**gains, "saving_extra": saving("extra_mb"), "saving_total": saving("mb")}
-
-
-def _seeds(records: Sequence[Record]) -> str:
-    count = len({record.setup.seed for record in records})
-    return f"Mean ± standard deviation over {count} seeds." if count > 1 else "One seed."
