@@ -2,7 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import outcomes
+from support import ROOT, outcomes
 
 PAPER = """\
 title = "Ours & theirs"
@@ -139,3 +139,8 @@ def test_the_demo_runs(cli):
     written = cli("paper demo --epochs-scale 0.01").out.split()
     assert len([name for name in written if name.endswith(".tex")]) == 3 + 3 + 1
     assert "did you mean 'demo'" in cli("paper dmeo").err
+
+
+def test_the_manuals_example_is_a_paper(cli):
+    Path("manual.toml").write_text((ROOT / "docs/papers.md").read_text().split("```toml")[1].split("```")[0])
+    assert len(cli("paper manual.toml --dry-run --format json").rows) == 3 * 6

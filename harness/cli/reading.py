@@ -1,6 +1,9 @@
 """Commands that work on records alone. None of them imports torch."""
 
+import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -40,6 +43,18 @@ _tracking = together(
 )
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Records hold no cycles, yet the collector's walks over 10,000 of them would take most of a command's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@_without_collecting()
 def _select(
     out: Path, where: tuple[str, ...], rename: tuple[str, ...], **others: Any
 ) -> tuple[list["Record"], list["Published"]]:
@@ -112,7 +127,8 @@ def runs(out: Path, format: Format) -> None:
     from cilbench.reporting.render import print_table
     from cilbench.reporting.run_list import runs_table
 
-    print_table(runs_table(out.expanduser()), format)
+    with _without_collecting():
+        print_table(runs_table(out.expanduser()), format)
 
 
 @click.command()

@@ -20,8 +20,9 @@ def seeds_sentence(counts: set[int]) -> str:
 
 
 def conditions_of(arenas: Sequence[Arena]) -> Conditions:
+    has_notes = any(series.label != series.label_without_memory for arena in arenas for series in arena.series)
     facts, departures = (
-        _once(arenas, _facts),
+        _once(arenas, lambda arena: _facts(arena, has_notes)),
         _once([each for each in arenas if each.departures], lambda own: own.departures),
     )
     noted = {
@@ -61,7 +62,7 @@ def _once(arenas: Sequence[Arena], describe: Callable[[Arena], list[str]]) -> st
     return "; ".join(filter(None, [", ".join(shared), *others]))
 
 
-def _facts(arena: Arena) -> list[str]:
+def _facts(arena: Arena, has_notes: bool) -> list[str]:
     """The standard conditions that it keeps."""
     protocol, departed = arena.series[0].setup.protocol, {text.split()[0] for text in arena.departures}
     rules = {series.setup.protocol.exemplars for series in arena.series} - {None}
@@ -70,7 +71,7 @@ def _facts(arena: Arena) -> list[str]:
     }
     facts = {"backbone": protocol.backbone, "augment": f"{protocol.augment} augmentation"}
     for rule in unnoted & rules if arena.names_exemplars else ():
-        facts["exemplars"] = f"exemplars {rule}" + " unless noted" * (len(rules) > 1)
+        facts["exemplars"] = f"exemplars {rule}" + " unless noted" * has_notes
     return [text for name, text in facts.items() if name not in departed]
 
 

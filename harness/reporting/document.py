@@ -25,7 +25,7 @@ _DOCUMENT = r"""\documentclass[10pt,twocolumn]{article}
 \setcounter{topnumber}{9}\setcounter{dbltopnumber}{9}\setcounter{totalnumber}{9}
 \renewcommand{\topfraction}{1}\renewcommand{\dbltopfraction}{1}\renewcommand{\textfraction}{0}
 \begin{document}
-\section*{\raggedright %s}
+\twocolumn[\section*{\centering %s}\bigskip]\null
 %s
 \end{document}
 """

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from cilbench.records.table import Cell, Table
+from cilbench.reporting.cells import MISSING
 from cilbench.reporting.latex_text import ems, escape, flowing
 
 COLUMN_POINTS, TEXT_POINTS = 237, 497
@@ -107,7 +108,15 @@ def _parts(table: Table, size: _Size) -> list[Table]:
         if parts[-1] != texts and _width(_only(table, parts[-1] + block), size) > TEXT_POINTS:
             parts.append(texts)
         parts[-1] = parts[-1] + block
-    return [_only(table, columns) for columns in parts]
+    first, *later = (_only(table, columns) for columns in parts)
+    return [first, *map(_without_last_empty_rows, later)]
+
+
+def _without_last_empty_rows(part: Table) -> Table:
+    rows = list(part.rows)
+    while len(rows) > 1 and all(cell.text == MISSING for cell in rows[-1][part.text_columns :]):
+        rows.pop()
+    return replace(part, rows=rows)
 
 
 def _pages(parts: list[Table]) -> list[list[Table]]:

@@ -31,7 +31,7 @@ def task_matrix(arena: Arena, series: Series, _: Path) -> list[Figure]:
     for row, column in np.argwhere(np.isfinite(matrix)) if tasks <= 11 else ():
         value = matrix[row, column]
         colour = "black" if value > 55 else "white"
-        page.axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", color=colour, fontsize=6.5)
+        page.axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", color=colour, fontsize=7.5)
     return page.finished()
 
 

@@ -141,7 +141,7 @@ def _against(page: Page, lines: dict[str, list[Series]], x: Callable[[Series], f
         else:
             level = COLUMNS["avg"].over(members[0].records).mean or 0
             dashes = (0, (2 + 2 * (len(entries) % 3), 1.5))
-            entries.append((axes.axhline(level, color=style["color"], linestyle=dashes), label))
+            entries.append((axes.axhline(level, color=style["color"], marker=style["marker"], linestyle=dashes), label))
     return page.finished(entries)
 
 
@@ -184,7 +184,7 @@ def _stability(arena: Arena) -> list[Figure]:
             linewidth=0.4,
             hatch=hatch,
         )
-        axes.bar_label(bars, fmt="%.1f", fontsize=6, padding=2)
+        axes.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
         entries.append((bars, label))
     axes.set_yticks(range(len(labels)), labels)
     axes.margins(x=0.12, y=0.02)

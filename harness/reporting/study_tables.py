@@ -54,6 +54,7 @@ def epc_table(records: Sequence[Record]) -> Table:
         + ["Δ Last", "Δ Avg", "Extra saved", "Total saved"] * len(compared),
         groups=[(f"Against {reference.label}", 4) for reference in compared],
         rows=rows,
+        text_columns=2,
         rule_before=len(with_exemplars),
         data=data,
     )

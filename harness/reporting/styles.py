@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from cilbench.reporting.grouping import Arena
 
 STYLE: Any = {
-    "font.size": 7.5,
-    "axes.titlesize": 7.5,
-    "legend.fontsize": 7,
+    "font.family": ["STIXGeneral", "DejaVu Sans"],  # like the Times of a paper, and far quicker to embed
+    "font.size": 8.5,
+    "legend.fontsize": 8,
     "legend.frameon": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -36,20 +36,20 @@ _PLACES = (
     *("create", "beef", "dsgd", "pshd", "fecam", "pass", "der", "icarl", "nme-cr", "replay", "finetune"),
     *("lwf", "wa", "foster", "memo", "simplecil", "ranpac", "acil", "joint"),
 )
-_WIDTH, _LINE = 3.3, 0.135
+_WIDTH, _LINE = 3.3, 0.14
 """In inches."""
 
 
 def styles(methods: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """A method has one colour and marker in every figure. Its several lines in one figure differ in their dashes."""
-    seen: Counter[str] = Counter()
+    """A method has one colour and marker in every figure. Lines that would look alike differ in their dashes."""
+    seen: Counter[int] = Counter()
     for name in methods:
         others = len(COLOURS) * len(MARKERS) - len(_PLACES)
         place = _PLACES.index(name) if name in _PLACES else len(_PLACES) + zlib.crc32(name.encode()) % others
-        hollow = {"markerfacecolor": "white"} if seen[name] % 2 else {}
+        hollow = {"markerfacecolor": "white"} if seen[place] % 2 else {}
         colour, marker = COLOURS[place % len(COLOURS)], MARKERS[place % len(MARKERS)]
-        yield {"color": colour, "marker": marker, "linestyle": _DASHES[seen[name] % len(_DASHES)], **hollow}
-        seen[name] += 1
+        yield {"color": colour, "marker": marker, "linestyle": _DASHES[seen[place] % len(_DASHES)], **hollow}
+        seen[place] += 1
 
 
 class Page:
@@ -59,7 +59,7 @@ class Page:
         """`height` is that of the axes."""
         departures = textwrap.wrap(f"*{', '.join(arena.departures)}", 58) if arena.departures else []
         self.title = [*textwrap.wrap(arena.title, 58), *departures, *textwrap.wrap(subtitle, 58)]
-        self.height, self.left, self.right = height, 0.48, 0.1
+        self.height, self.left, self.right = height, 0.56, 0.1
         self.figure = Figure()
         self.axes: Axes = self.figure.add_axes((0, 0, 1, 1), xlabel=x_label, ylabel=y_label)
         self.axes.grid(axis="y")
@@ -75,10 +75,10 @@ class Page:
         self.axes.set_position(
             (self.left / _WIDTH, below / total, 1 - (self.left + self.right) / _WIDTH, self.height / total)
         )
-        self.figure.suptitle("\n".join(self.title), y=1 - 0.04 / total, fontsize=7.5)
+        self.figure.suptitle("\n".join(self.title), y=1 - 0.04 / total, fontsize=8.5)
         if entries:
             spacing = {
-                "labelspacing": 0.39,
+                "labelspacing": 0.25,
                 "borderaxespad": 0,
                 "columnspacing": 1,
                 "handlelength": 2.6,
