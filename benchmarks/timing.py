@@ -25,7 +25,7 @@ def timed(*arguments: object, out: Path | None = None, cache: Path | None = None
     with tempfile.TemporaryDirectory() as scratch:
         out = out or Path(scratch)
         words = [sys.executable, "-m", "cilbench", *map(str, arguments)]
-        words += [] if "--help" in arguments else ["--out", str(out)]
+        words += [] if arguments[0] in ("--help", "data") else ["--out", str(out)]
         environment = {"MLFLOW_TRACKING_URI": "none", **os.environ} | ({"CILBENCH_CACHE": str(cache)} if cache else {})
         with tempfile.TemporaryFile("w+") as messages:
             start = time.perf_counter()

@@ -22,6 +22,7 @@ from cilbench.methods import Method
 from cilbench.protocols.errors import UsageError
 from cilbench.records import folders
 from cilbench.records.record import Record, read_record
+from cilbench.reuse.backbones import FixedBackbone
 from cilbench.reuse.methods import IN_MEMORY, FixedMethod, explained, fix_method, is_already_here, load_method
 from cilbench.sources import files_under
 
@@ -80,13 +81,17 @@ def load(run: str | Path, trust_code: bool = False) -> Classifier:
     stored = load_tensors(folder / folders.MODEL)
     if stored is None:
         raise UsageError(f"{folder} holds no usable {folders.MODEL}; this makes it again: {rebuilding_command(folder)}")
-    setup, fixed = record.setup, _method_of(record, folder, stored, trust_code)
+    setup, network = record.setup, None
+    if own := setup.protocol.own_backbone:
+        _need_trust(trust_code, folder / folders.BACKBONE_CODE)
+        network = FixedBackbone(own.entry, tuple(files_under(folder / folders.BACKBONE_CODE))).network()
+    fixed = _method_of(record, folder, stored, trust_code)
     if record.format > 1 and fixed.code != setup.method.code:
         log.warning("the code has changed since this run (version %s, now %s)", setup.method.version, fixed.code[:6])
     conditions = Conditions(setup.seed, torch.device("cpu"), setup.precision)
     with torch.random.fork_rng(devices=[]):
         config = fixed.kind.defaults_on(setup.protocol).overridden(setup.method.settings, setup.method.name)
-        method = build(fixed.kind, config, setup.protocol, conditions)
+        method = build(fixed.kind, config, setup.protocol, conditions, network=network)
         for task in setup.protocol.tasks:
             grow(method, task, conditions)
     method.load_state_dict(stored["method"])
@@ -102,12 +107,7 @@ def _method_of(record: Record, folder: Path, stored: dict[str, Any], trust_code:
         reference = load_method(name, entry, ()).name
     if entry in (None, IN_MEMORY) and is_already_here(reference):
         return fix_method(reference)
-    if not trust_code:
-        code = folder / folders.CODE if entry else reference
-        raise UsageError(
-            f"this model needs code from outside cilbench ({code}); if you trust that, pass --trust-code "
-            "(in Python, trust_code=True)"
-        )
+    _need_trust(trust_code, folder / folders.CODE if entry else reference)
     if entry is None:
         return fix_method(reference)
     files = tuple(files_under(folder / folders.CODE))
@@ -115,3 +115,11 @@ def _method_of(record: Record, folder: Path, stored: dict[str, Any], trust_code:
         return FixedMethod(load_method(name, entry, files), entry, files)
     except Exception as error:
         raise UsageError(f"cannot import the code in {folder / folders.CODE}: {explained(error)}") from error
+
+
+def _need_trust(trust_code: bool, code: object) -> None:
+    if not trust_code:
+        raise UsageError(
+            f"this model needs code from outside cilbench ({code}); if you trust that, pass --trust-code "
+            "(in Python, trust_code=True)"
+        )

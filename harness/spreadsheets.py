@@ -12,14 +12,18 @@ Headers = Mapping[str, Sequence[str]]
 """For each column that is wanted, its spellings: in lower case, and with only letters and digits."""
 
 
-def read_rows(path: Path, headers: Headers, required: Sequence[str]) -> list[tuple[int, dict[str, str]]] | None:
-    """The numbered lines under the header, or None if no header has the required columns."""
+def read_utf8(path: Path) -> str:
     try:
-        text = path.read_text("utf-8-sig")
+        return path.read_text("utf-8-sig")
     except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'") from None
+        raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8, or as 'CSV UTF-8'") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_rows(path: Path, headers: Headers, required: Sequence[str]) -> list[tuple[int, dict[str, str]]] | None:
+    """The numbered lines under the header, or None if no header has the required columns."""
+    text = read_utf8(path)
     # Spreadsheets put titles above the header and pick the separator by locale: the header's names settle both.
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)

@@ -23,7 +23,7 @@ from cilbench.methods import (
     teacher_of,
 )
 from cilbench.methods.parts.autoencoders import AutoEncoders, own_class_similarity
-from cilbench.methods.parts.backbones import backbone_dim
+from cilbench.methods.parts.backbones import feature_width
 from cilbench.methods.parts.losses import confusion_reduction
 from cilbench.methods.parts.recipes import unpublished
 
@@ -129,7 +129,7 @@ def _defaults(protocol: Protocol) -> CreateConfig:
     # L_CR grows as 1 / classes while the range of the scores shrinks with the width, so the published lambda = 1,
     # set for 512 features and at least 10 classes, swamps the cross-entropy below either. On validation
     # images 0.025 was as good as any other value there.
-    is_narrow = backbone_dim(protocol.backbone, protocol.side) < 512
+    is_narrow = feature_width(protocol) < 512
     lambda_ = 0.025 if is_narrow or protocol.first_classes < 10 else 1.0
     if ours := unpublished("create", protocol):
         return CreateConfig(**ours, lambda_=lambda_)

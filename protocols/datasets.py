@@ -17,7 +17,7 @@ Family = Literal["digits", "CIFAR-100", "CUB-200", "ImageNet-100"]
 Interpolation = Literal["bilinear", "bicubic"]
 
 SMALL_SIDE = 64
-"""Images up to this many pixels a side are trained on at their own size."""
+"""Images up to this many pixels a side are stored as squares and shifted; larger ones are cropped at random."""
 LARGE_SIDE = 224
 
 
@@ -49,7 +49,19 @@ class Dataset:
     b0_memory_total: int | None = None
     archive: Archive | None = None
     is_built_in: bool = False
+    has_own_split: bool = True
+    """False where we hold out a fifth of the images, unless the user's copy is split already."""
     standard_schedules: tuple[str, ...] = ()
+
+    def changed(self, classes: int, side: int) -> "Dataset":
+        """With some of its classes, or at another size."""
+        if self.name == CUSTOM:
+            return custom_dataset(classes, side, self.train_images, self.test_images)
+        keeps_augmentations = self.is_built_in or side == self.side or min(side, self.side) > SMALL_SIDE
+        others = for_small_images(side) if side <= SMALL_SIDE else for_large_images()
+        return replace(
+            self, classes=classes, side=side, augmentations=self.augmentations if keeps_augmentations else others
+        )
 
     def nominal_class_sizes(self) -> list[int]:
         """The training images spread evenly over the classes, for planning without data."""
@@ -79,6 +91,7 @@ _CUB = Dataset(
     "cub", "CUB-200", 200, LARGE_SIDE, 9_430, 2_358, "CUB-200",
     augmentations=added_to(Distortions(hole_fill=127), "fixmatch", hole=16),
     smallest_crop=0.05,
+    has_own_split=False,
     test_interpolation="bicubic",
     mean=(0.0, 0.0, 0.0),
     std=(1.0, 1.0, 1.0),
@@ -110,11 +123,42 @@ _DIGITS = Dataset(
     augment="basic",
     standard_schedules=("b0_inc2", "b4_inc2"),
 )  # fmt: skip
-_CUB_OFFICIAL = replace(_CUB, name="cub-official", title="CUB-200 (official)", train_images=5_994, test_images=5_794)
+_CUB_OFFICIAL = replace(
+    _CUB, name="cub-official", title="CUB-200 (official)", train_images=5_994, test_images=5_794, has_own_split=True
+)
+_TINY_IMAGENET = Dataset(
+    "tiny-imagenet", "Tiny-ImageNet", 200, 64, 100_000, 10_000, "CIFAR-100",
+    augment="basic",
+    augmentations=for_small_images(64),
+    archive=Archive("http://cs231n.stanford.edu/tiny-imagenet-200.zip", "90528d7ca1a48142e341f4ef8d21d0de"),
+    standard_schedules=("b0_inc20", "b100_inc20"),
+)  # fmt: skip
+_IMAGENET_R = Dataset(
+    "imagenet-r", "ImageNet-R", 200, LARGE_SIDE, 24_000, 6_000, "ImageNet-100",
+    augment="basic",
+    has_own_split=False,
+    archive=Archive("https://people.eecs.berkeley.edu/~hendrycks/imagenet-r.tar", "a61312130a589d0ca1a8fca1f2bd3337"),
+    standard_schedules=("b0_inc20",),
+)  # fmt: skip
+_IMAGENET_A = replace(
+    _IMAGENET_R, name="imagenet-a", title="ImageNet-A", train_images=6_000, test_images=1_500,
+    archive=Archive("https://people.eecs.berkeley.edu/~hendrycks/imagenet-a.tar", "c3e55429088dc681f30d81f4726b6595"),
+)  # fmt: skip
 
 DATASETS = {
     dataset.name: dataset
-    for dataset in (_DIGITS, _CIFAR10, _CIFAR100, _CUB, _CUB_OFFICIAL, _IMAGENET100, _IMAGENET1000)
+    for dataset in (
+        _DIGITS,
+        _CIFAR10,
+        _CIFAR100,
+        _CUB,
+        _CUB_OFFICIAL,
+        _TINY_IMAGENET,
+        _IMAGENET100,
+        _IMAGENET1000,
+        _IMAGENET_R,
+        _IMAGENET_A,
+    )
 }
 CUSTOM = "custom"
 

@@ -6,7 +6,7 @@ from typing import Self
 from cilbench.protocols.augmentation import Augment
 from cilbench.protocols.datasets import DATASETS, SMALL_SIDE, Colour, Dataset, Interpolation, custom_dataset
 from cilbench.protocols.memory import ExemplarRule
-from cilbench.protocols.schedule import Schedule, Task
+from cilbench.protocols.schedule import Schedule, Task, class_order
 from cilbench.protocols.values import Value
 
 CROP_RATIOS = (3 / 4, 4 / 3)
@@ -23,6 +23,16 @@ class Pretrained(Value):
     """A hash of the weights, known once they are fetched."""
 
 
+class OwnBackbone(Value):
+    """A network from the user's file."""
+
+    entry: str
+    """`module:Class` in the run's copy of its code."""
+    code: str
+    """A hash of that code and of the weights that it starts with."""
+    dim: int
+
+
 class Protocol(Schedule):
     """The conditions that all methods in a table share."""
 
@@ -36,6 +46,11 @@ class Protocol(Schedule):
     cache_side: int | None
     """Large images whose short side is longer than this are shrunk to it when they are cached."""
     pretrained: Pretrained | None = None
+    own_backbone: OwnBackbone | None = None
+    resized: bool = False
+    """Whether `side` is not the dataset's own."""
+    order: tuple[int, ...] | None = None
+    """The labels in the order in which they are learnt, where no seed decides that."""
 
     @classmethod
     def standard(cls, schedule: Schedule, dataset: Dataset) -> Self:
@@ -47,6 +62,7 @@ class Protocol(Schedule):
             dataset=schedule.dataset,
             base=schedule.base,
             step=schedule.step,
+            sizes=schedule.sizes,
             classes=dataset.classes,
             side=dataset.side,
             mean=dataset.mean,
@@ -73,7 +89,11 @@ class Protocol(Schedule):
     @property
     def facts(self) -> Dataset:
         """For the user's own data, without the numbers of images."""
-        return DATASETS.get(self.dataset) or custom_dataset(self.classes, self.side, 0, 0)
+        known = DATASETS.get(self.dataset) or custom_dataset(self.classes, self.side, 0, 0)
+        return known.changed(self.classes, self.side)
+
+    def class_order(self, seed: int) -> list[int]:
+        return list(self.order or class_order(self.classes, seed))
 
     @property
     def is_tiny(self) -> bool:

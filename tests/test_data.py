@@ -14,8 +14,9 @@ from support import QUICK, arrays, protocol_of, write_cub, write_folders
 
 from cilbench import UsageError
 from cilbench.data.readers.locate import open_source
+from cilbench.data.sizes import natural_side
 from cilbench.data.source import Source
-from cilbench.data.store import Store, build_store, natural_side
+from cilbench.data.store import Store, build_store
 from cilbench.protocols.schedule import class_order
 
 CLEAN = arrays([5, 5, 5])
@@ -123,7 +124,7 @@ def test_the_fixed_split_is_stratified_and_whole(sizes):
 
 
 def test_the_fixed_split_never_changes():
-    assert split_of([10, 7]).test.images.tolist() == [3, 8, 12, 14]
+    assert split_of([10, 7]).test.images == [3, 8, 12, 14]
 
 
 def test_validation_images_come_from_the_training_images():

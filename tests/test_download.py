@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import QUICK, coloured, write_cub
+from layouts import annotated_val
+from support import QUICK, arrays, coloured, write_cub, write_folders
 
 from cilbench.data.readers.locate import open_source
 from cilbench.protocols.datasets import DATASETS, Archive
@@ -26,7 +27,9 @@ def serve(tmp_path, monkeypatch):
             requests.append(self.path)
 
     def offer(dataset, md5=None, name="data.tar.gz"):
-        content = Path(shutil.make_archive("data", "gztar", "packed")).read_bytes()
+        content = Path(
+            shutil.make_archive("data", {"zip": "zip", "tar": "tar", "gz": "gztar"}[name.split(".")[-1]], "packed")
+        ).read_bytes()
         archive = Archive(f"http://127.0.0.1:{server.server_port}/{name}", md5 or hashlib.md5(content).hexdigest())
         monkeypatch.setitem(DATASETS, dataset, dataclasses.replace(DATASETS[dataset], archive=archive))
         return requests
@@ -52,7 +55,8 @@ def write_cifar(classes):
     }
     Path("packed", folder).mkdir(parents=True)
     for name in names:
-        Path("packed", folder, name).write_bytes(pickle.dumps(content, protocol=2))
+        own = content if "test" in name else content | {"data": 255 - content["data"]}
+        Path("packed", folder, name).write_bytes(pickle.dumps(own, protocol=2))
     return images
 
 
@@ -71,7 +75,9 @@ def test_cifar_is_downloaded_once(classes, serve, cli):
 def test_both_cub_splits_share_one_download(serve, monkeypatch):
     write_cub("packed/CUB_200_2011", 200, 2)
     requests = serve("cub")
-    monkeypatch.setitem(DATASETS, "cub-official", DATASETS["cub"])
+    monkeypatch.setitem(
+        DATASETS, "cub-official", dataclasses.replace(DATASETS["cub-official"], archive=DATASETS["cub"].archive)
+    )
     splits = [open_source(name, None).split for name in ("cub", "cub-official")]
     assert splits == ["fixed stratified 80/20 split", "official split"]
     assert len(requests) == 1
@@ -85,6 +91,24 @@ def test_a_bad_download_is_refused_and_not_kept(fault, cause, serve, cli):
     assert result.status == 2
     assert cause in result.err
     assert not [path for path in Path("cache/downloads").iterdir() if path.suffix != ".lock"]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "name"), [("tiny-imagenet", "data.zip"), ("imagenet-r", "data.tar"), ("imagenet-a", "data.tar")]
+)
+def test_the_other_imagenets(dataset, name, serve, cli):
+    data, names = arrays([5] * 200), [f"n{label:03}" for label in range(200)]
+    if dataset == "tiny-imagenet":
+        annotated_val(Path("packed/tiny-imagenet-200"), data, names)
+    else:
+        write_folders("packed", data | {"x_test": [], "y_test": []}, names).joinpath("train").rename(
+            f"packed/{dataset}"
+        )
+        Path("packed", dataset, "README.txt").write_text("n000 goldfish")
+    serve(dataset, name=name)
+    (row,) = cli(f"data --dataset {dataset} --format json").rows
+    expected = (1000, 600, 64) if dataset == "tiny-imagenet" else (800, 200, 224)
+    assert (row["classes"], (row["train"], row["test"], row["side"])) == (names, expected)
 
 
 def test_a_mistake_or_a_dry_run_downloads_nothing(serve, cli):

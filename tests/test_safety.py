@@ -249,10 +249,11 @@ def cache(monkeypatch):
     return Path("cache").absolute()
 
 
-def test_an_empty_note_in_the_cache_is_made_again(cli, cache):
+def test_empty_files_in_the_cache_are_made_again(cli, cache):
     cli(command(write_folders("data", arrays([4] * 3))))
-    next(cache.glob("images/*.side")).write_text("")
-    assert cli(command("data")).status == 0
+    for path in filter(Path.is_file, cache.rglob("*")):
+        path.write_text("")
+    assert cli(command("data"), "--seeds", 2).status == 0
 
 
 def refuse_writes(monkeypatch, cache, number):

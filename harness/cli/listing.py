@@ -68,7 +68,7 @@ def _datasets() -> Table:
         ]
         for name, facts in DATASETS.items()
     ]
-    rows.append([CUSTOM, "as found", "its own up to 64, else 224", "--data"])
+    rows.append([CUSTOM, "as found", "its own up to 224", "--data"])
     return _table(["Dataset", "Classes", "Pixels", "From"], rows, "--data replaces any download.")
 
 

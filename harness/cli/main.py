@@ -6,13 +6,20 @@ from typing import NoReturn
 
 import click
 
-from cilbench.cli import listing, reading, studies, training
+from cilbench.cli import data, listing, reading, studies, training
 from cilbench.messages import show_messages
 from cilbench.protocols.errors import Failure, Stopped, UsageError
 
 
 @click.group(
-    commands=[*training.COMMANDS, *reading.COMMANDS, studies.study, studies.paper, listing.list_command],
+    commands=[
+        *training.COMMANDS,
+        *reading.COMMANDS,
+        studies.study,
+        studies.paper,
+        data.data_command,
+        listing.list_command,
+    ],
     invoke_without_command=True,
     context_settings={"max_content_width": 120},
 )

@@ -35,7 +35,7 @@ class Feed:
         self.labels = np.argsort(order)[images.labels]
         self.distortions = protocol.facts.augmentations[protocol.augment]
         self._resident: Tensor | None = None
-        fits = device.type == "cuda" and images.pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 4
+        fits = device.type == "cuda" and 3 * images.shapes.prod(1).sum() < torch.cuda.mem_get_info(device)[0] / 4
         if fits and protocol.has_small_images:
             self._resident = torch.tensor(images.stacked(), device=device)
 
@@ -76,7 +76,7 @@ class Feed:
         if self._resident is not None:
             return self._resident[torch.from_numpy(rows).to(self.device)].permute(0, 3, 1, 2)
         if protocol.has_small_images:
-            return torch.from_numpy(images.stacked()[rows]).permute(0, 3, 1, 2)
+            return torch.from_numpy(images.stacked(rows)).permute(0, 3, 1, 2)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             if rng is None:
                 return torch.stack(list(pool.map(lambda row: central_crop(images[row], protocol), rows)))

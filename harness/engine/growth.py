@@ -1,5 +1,6 @@
 """Builds a method and grows it task by task: the same for training, planning and loading."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,25 @@ from cilbench.engine.device import place, seed_torch
 from cilbench.methods import Method, MethodConfig, Protocol, Task
 from cilbench.methods.core.backbone import Backbone
 from cilbench.methods.core.registry import MethodType
-from cilbench.methods.parts.backbones import make_backbone
+from cilbench.methods.parts.backbones import make_backbone, wrapped
+
+Network = Callable[[], torch.nn.Module]
 
 _BUILD, _GROW = 1, 2
 
 
 def build(
-    kind: MethodType, config: MethodConfig, protocol: Protocol, conditions: Conditions, weights: Path | None = None
+    kind: MethodType,
+    config: MethodConfig,
+    protocol: Protocol,
+    conditions: Conditions,
+    weights: Path | None = None,
+    network: Network | None = None,
 ) -> Method[Any]:
-    """`weights` is the file of a pre-trained backbone's."""
+    """`weights` is the file of a pre-trained backbone's, and `network` makes the user's own."""
     seed_torch(conditions.device, conditions.seed, _BUILD)
     with conditions.device:
-        return kind(config, protocol, partial(_protocols_backbone, protocol, weights))
+        return kind(config, protocol, partial(_protocols_backbone, protocol, weights, network))
 
 
 def grow(method: Method[Any], task: Task, conditions: Conditions) -> None:
@@ -35,8 +43,9 @@ def grow(method: Method[Any], task: Task, conditions: Conditions) -> None:
         place(method, device, conditions.precision)
 
 
-def _protocols_backbone(protocol: Protocol, weights: Path | None) -> Backbone:
-    backbone = make_backbone(protocol.backbone, protocol.side)
+def _protocols_backbone(protocol: Protocol, weights: Path | None, network: Network | None) -> Backbone:
+    own = protocol.own_backbone
+    backbone = wrapped(network, own.dim) if network and own else make_backbone(protocol.backbone, protocol.side)
     backbone.is_protocols = True
     if weights:
         backbone.layers.load_state_dict(torch.load(weights, weights_only=True))

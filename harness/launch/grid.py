@@ -10,7 +10,7 @@ from cilbench.planning.job import Job
 from cilbench.planning.plans import Plan
 from cilbench.planning.preparation import make_jobs
 from cilbench.protocols.errors import Failure
-from cilbench.records.record import Record
+from cilbench.records.record import Record, Setup
 from cilbench.reporting.mlflow_sync import Tracking, mirroring
 
 log = logging.getLogger(__name__)
@@ -35,10 +35,21 @@ def run_plans(plans: Sequence[Plan], quietly: bool = False) -> list[list[Record]
     pending = [job for key, job in distinct.items() if key not in records]
     if pending and not quietly:
         log.info("%s", choose_hardware(experiment))
+        for line in dict.fromkeys(_data_line(job.setup) for job in pending):
+            log.info("%s", line)
     with mirroring(tracking, [job.folder for job in distinct.values()]):
         if pending:
             records |= {record.setup.key: record for record in execute_all(pending, experiment)}
     return [[records[job.setup.key] for job in own] for own in jobs]
+
+
+def _data_line(setup: Setup) -> str:
+    data, protocol = setup.data, setup.protocol
+    return (
+        f"{data.name or protocol.dataset}: {data.layout}, {protocol.classes:,} classes, {data.train_images:,} training "
+        f"and {data.test_images:,} {'validation' if data.validation else 'test'} images ({data.split}), "
+        f"{protocol.side} px, {data.in_both:,} in both"
+    )
 
 
 def finished(records: Sequence[Record]) -> list[Record]:

@@ -24,10 +24,10 @@ from cilbench.launch.logbook import Logbook
 from cilbench.launch.progress import showing_progress
 from cilbench.planning.job import Job
 from cilbench.protocols.errors import Failure
-from cilbench.protocols.schedule import class_order
 from cilbench.records import folders
 from cilbench.records.journal import read_journal
 from cilbench.records.record import Record, read_record
+from cilbench.reuse.backbones import FixedBackbone
 from cilbench.reuse.first_tasks import FIRST_TASKS_FOLDER, first_task_key, unsaved_state
 from cilbench.reuse.frozen_features import FrozenFeatures
 from cilbench.reuse.methods import explained, load_method
@@ -100,8 +100,9 @@ def _begin(job: Job, environment: dict[str, Any], continues: bool) -> Record:
         has_moved = arithmetic(before.environment) != arithmetic(environment)
         earlier = before.earlier_environments + (before.environment,) * has_moved
         changes |= {"started": before.started, "earlier_environments": earlier}
-    for file in job.files:
-        write_bytes(folder / folders.CODE / file.relative_path, file.content)
+    for name, files in ((folders.CODE, job.files), (folders.BACKBONE_CODE, job.backbone_files)):
+        for file in files:
+            write_bytes(folder / name / file.relative_path, file.content)
     write_text(folder / folders.CONFIG, job.config_toml)
     record = job.new_record().model_copy(update=changes)
     record.save(folder)
@@ -112,9 +113,12 @@ def _make_loop(job: Job, conditions: Conditions) -> TaskLoop:
     setup, protocol, store = job.setup, job.setup.protocol, Store.open(job.store)
     kind = load_method(setup.method.name, setup.method.entry, job.files)
     config = kind.defaults_on(protocol).overridden(setup.method.settings, kind.name)
-    order = class_order(protocol.classes, setup.class_order_seed)
+    order = protocol.class_order(setup.class_order_seed)
     train, test = (Feed(images, order, protocol, conditions.device) for images in (store.train, store.test))
-    loop = TaskLoop(build(kind, config, protocol, conditions, job.weights), train, test, conditions)
+    network = (
+        FixedBackbone(protocol.own_backbone.entry, job.backbone_files).network() if protocol.own_backbone else None
+    )
+    loop = TaskLoop(build(kind, config, protocol, conditions, job.weights, network), train, test, conditions)
     if job.has_frozen_features:
         loop.features = FrozenFeatures(loop.method, setup)
     return loop

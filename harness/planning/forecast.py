@@ -7,7 +7,7 @@ import torch
 
 from cilbench.engine.accounting import footprint, images_held
 from cilbench.engine.conditions import Conditions
-from cilbench.engine.growth import build, grow
+from cilbench.engine.growth import Network, build, grow
 from cilbench.engine.pools import pool_sizes
 from cilbench.methods import MethodConfig, Pool, Protocol, Recipe, Task, Train
 from cilbench.methods.core.registry import MethodType
@@ -35,14 +35,19 @@ class TaskForecast:
 
 
 def forecast(
-    kind: MethodType, config: MethodConfig, protocol: Protocol, class_sizes: Sequence[int], epochs_scale: float = 1
+    kind: MethodType,
+    config: MethodConfig,
+    protocol: Protocol,
+    class_sizes: Sequence[int],
+    epochs_scale: float = 1,
+    network: Network | None = None,
 ) -> list[TaskForecast]:
     """`class_sizes` counts the training images in the class order."""
     meta = Conditions(seed=0, device=torch.device("meta"))
     tasks: list[TaskForecast] = []
     held: list[int] = []
     with torch.random.fork_rng(devices=[]):
-        method = build(kind, config, protocol, meta)
+        method = build(kind, config, protocol, meta, network=network)
         for task in protocol.tasks:
             grow(method, task, meta)
             stages = []

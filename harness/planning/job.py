@@ -20,6 +20,7 @@ class Job(Value):
     setup: Setup
     files: tuple[SourceFile, ...]
     """An outside method's code, as the command found it."""
+    backbone_files: tuple[SourceFile, ...]
     store: Path
     weights: Path | None
     out: Path

@@ -1,7 +1,7 @@
 """What a user asks for. The command line, a TOML file and the Python API all fill this one model."""
 
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,13 +12,14 @@ from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, model
 from cilbench.protocols.augmentation import Augment
 from cilbench.protocols.datasets import LARGE_SIDE
 from cilbench.protocols.errors import UsageError, first_problem, unknown
-from cilbench.protocols.limits import MAX_BUDGET_MB, MAX_RUNS, check_limit
+from cilbench.protocols.limits import MAX_BUDGET_MB, MAX_RUNS, MAX_SIDE, check_limit
 from cilbench.protocols.memory import Count
 from cilbench.protocols.schedule import DEFAULT_SEED
 from cilbench.protocols.values import Value, flatten
 from cilbench.records.record import Compile, Precision
 
 MEMORY_OPTIONS = ("epc", "memory_total", "budget_mb")
+NATURAL = "natural"
 
 
 def listed(value: Any) -> list[Any]:
@@ -40,11 +41,13 @@ def assignments(value: Any) -> Any:
     return {name.strip(): text.strip() for name, _, text in pairs}
 
 
+PathText = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 Names = Annotated[list[str], BeforeValidator(listed)]
 Assignments = Annotated[dict[str, Any], BeforeValidator(assignments)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Seeds = Annotated[list[Seed], BeforeValidator(listed), Field(min_length=1)]
 Budget = Annotated[float, Field(gt=0, le=MAX_BUDGET_MB)]
+Side = Annotated[int, Field(ge=4, le=MAX_SIDE)]
 CacheSide = Annotated[int, Field(ge=LARGE_SIDE)]
 
 
@@ -73,6 +76,10 @@ class Experiment(Value):
     seeds: Annotated[Seeds, _what("N,M", "One run for each; sets the class order too. Default: 1993.")] = [DEFAULT_SEED]
     order_seed: Annotated[Seed | None, _what("N", "Hold the class order still over the seeds.", True)] = None
     data: Annotated[Path | None, _what("PATH", "A folder or file of images, instead of a download.", True)] = None
+    class_order: Annotated[PathText | None, _what("natural|FILE", "Instead of the seed's: names or numbers.", True)] = (
+        None
+    )
+    classes: Annotated[Path | None, _what("FILE", "Only the classes that it lists.", True)] = None
     force: Annotated[bool, _what("", "Discard these runs if they exist, and train them again.")] = False
 
     epc: Annotated[PositiveInt | None, _memory("N", "Exemplars per class.")] = None
@@ -80,10 +87,11 @@ class Experiment(Value):
     budget_mb: Annotated[Budget | None, _memory("X", "As many exemplars as fit in X MB beside the rest.")] = None
     count: Annotated[Count, _memory("total|extra|survey", "What a budget counts. Default: total.")] = "total"
 
-    backbone: Annotated[str | None, _training("NAME", "Instead of the protocol's; timm:NAME is pre-trained.", True)] = (
-        None
-    )
+    backbone: Annotated[
+        str | None, _training("NAME", "Instead of the protocol's; also timm:NAME or file.py:Class.", True)
+    ] = None
     weights: Annotated[Path | None, _training("FILE", "A timm backbone's weights, instead of the hub's.", True)] = None
+    side: Annotated[Side | None, _training("PIXELS", "The images' size, instead of the dataset's.", True)] = None
     augment: Annotated[Augment | None, _training("NAME", "basic, cutout, autoaugment or strong.", True)] = None
     epochs_scale: Annotated[
         float, Field(gt=0, le=1000), _training("F", "Multiply every stage's epochs and milestones.", True)
@@ -107,6 +115,9 @@ class Experiment(Value):
     """The methods whose settings `tune` chose. Its config files say so."""
 
     out: Annotated[Path, _where("DIR", "The folder for runs and tables. Default: results.")] = Path("results")
+    cache_gb: Annotated[
+        float, Field(ge=0), _where("X", "Above this, images are decoded as they are read. Default: 20.")
+    ] = 20
     device: Annotated[Literal["auto", "cpu", "cuda"], _where("auto|cpu|cuda", "Default: auto.")] = "auto"
     tracking_uri: Annotated[
         str | None,
@@ -122,6 +133,8 @@ class Experiment(Value):
     def _is_consistent(self) -> Self:
         if len(given := [flag(name) for name in MEMORY_OPTIONS if getattr(self, name)]) > 1:
             raise ValueError(f"{' and '.join(given)} each set the exemplar memory: give one")
+        if self.class_order and self.order_seed is not None:
+            raise ValueError("--class-order and --order-seed each set the class order: give one")
         check_limit(len(self.methods) * len(self.protocol) * len(self.seeds), MAX_RUNS, "runs in one grid")
         return self
 
@@ -174,9 +187,14 @@ def overlaid(values: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
+        values = None if text.lstrip().startswith("{") else tomllib.loads(text)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read the config file {path}: {error}") from None
+    if values is None:
+        raise UsageError(
+            f"{path} is JSON, and --config takes TOML; docs/from-pycil.md translates PyCIL's keys to options"
+        )
     return relative_to(path, values)
 
 
@@ -185,10 +203,23 @@ def relative_to(path: Path, values: Mapping[str, Any]) -> dict[str, Any]:
     values = {name.replace("-", "_"): value for name, value in values.items()}
     if isinstance(values.get("data"), dict):  # a paper's, by dataset
         values["data"] = {name: path.parent / Path(str(own)).expanduser() for name, own in values["data"].items()}
-    for name in ("data", "out", "weights"):
-        if isinstance(values.get(name), str):
-            values[name] = path.parent / Path(values[name]).expanduser()
-    if "methods" in values:
-        methods = map(str, listed(values["methods"]))
-        values["methods"] = [str(path.parent / Path(name).expanduser()) if ".py:" in name else name for name in methods]
-    return values
+    return with_paths(values, lambda text: path.parent / Path(text).expanduser())
+
+
+def with_paths(options: Mapping[str, Any], place: Callable[[str], Path]) -> dict[str, Any]:
+    """With `place` applied to every path in them."""
+
+    def is_path(name: str, value: object) -> bool:
+        if name in ("methods", "backbone"):
+            return ".py:" in str(value)
+        return (
+            name in ("data", "out", "weights", "classes", "class_order") and isinstance(value, str) and value != NATURAL
+        )
+
+    def placed(name: str, value: Any) -> Any:
+        return str(place(value)) if is_path(name, value) else value
+
+    return {
+        name: [placed(name, each) for each in listed(value)] if name == "methods" else placed(name, value)
+        for name, value in options.items()
+    }

@@ -5,23 +5,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from cilbench.data.readers.locate import is_at_hand, open_source
 from cilbench.data.source import Source
-from cilbench.data.store import natural_side
 from cilbench.methods import MethodConfig, Protocol
 from cilbench.methods.core.registry import MethodType
-from cilbench.methods.parts.backbones import TIMM, backbone_dim
+from cilbench.planning.conditions import resolve_protocol
 from cilbench.planning.forecast import TaskForecast, forecast
-from cilbench.planning.options import Experiment
-from cilbench.planning.pretrained import for_timm
-from cilbench.protocols.datasets import DATASETS, custom_dataset
+from cilbench.planning.options import NATURAL, Experiment
+from cilbench.protocols.datasets import DATASETS
 from cilbench.protocols.errors import UsageError, first_problem, unknown
 from cilbench.protocols.memory import COUNTS, MB, Count, ExemplarRule, Footprint, image_bytes
-from cilbench.protocols.schedule import Schedule, class_order
+from cilbench.protocols.schedule import Schedule
+from cilbench.reuse.backbones import FixedBackbone, fix_backbone
 from cilbench.reuse.methods import FixedMethod, explained, fix_method
 
 
@@ -38,6 +38,7 @@ class Plan:
     protocol: Protocol
     source: Source | None
     """None for data that has yet to be downloaded."""
+    backbone: FixedBackbone | None = None
 
     @property
     def kind(self) -> MethodType:
@@ -54,14 +55,15 @@ class Plan:
 
     def order(self, seed: int) -> list[int]:
         fixed = self.experiment.order_seed
-        return class_order(self.protocol.classes, seed if fixed is None else fixed)
+        return self.protocol.class_order(seed if fixed is None else fixed)
 
     @cached_property
     def tasks(self) -> list[TaskForecast]:
         """For the first seed. Other class orders differ only where the classes differ in size."""
         sizes = [self.class_sizes[label] for label in self.order(self.experiment.seeds[0])]
         with _asking(self.kind):
-            return forecast(self.kind, self.config, self.protocol, sizes, self.experiment.epochs_scale)
+            network = self.backbone.network() if self.backbone else None
+            return forecast(self.kind, self.config, self.protocol, sizes, self.experiment.epochs_scale, network)
 
     @property
     def footprint(self) -> Footprint:
@@ -93,24 +95,37 @@ class Plan:
         return replace(self, protocol=self.protocol.model_copy(update={"exemplars": rule}))
 
 
-def make_plans(experiment: Experiment, fix: Callable[[str], FixedMethod] = fix_method) -> list[Plan]:
+class Reads:
+    """The user's code and data, each read once however often a command plans."""
+
+    def __init__(self) -> None:
+        self.method, self.backbone, self._open = cache(fix_method), cache(fix_backbone), cache(_open)
+
+    def source(self, dataset: str, experiment: Experiment) -> Source:
+        return self._open(dataset, experiment.data, experiment.classes, experiment.validation)
+
+
+def make_plans(experiment: Experiment, reads: Reads | None = None) -> list[Plan]:
     """Reads the list of any data that is at hand, but downloads and decodes nothing."""
+    reads = reads or Reads()
     schedules = list(dict.fromkeys(map(Schedule.parse, experiment.protocol)))
-    methods = {reference: fix(reference) for reference in experiment.methods}
+    methods = {reference: reads.method(reference) for reference in experiment.methods}
     overrides = _overrides(experiment, [method.kind.name for method in methods.values()])
+    backbone = reads.backbone(experiment.backbone) if experiment.backbone and ".py" in experiment.backbone else None
+    needs_data = experiment.data or experiment.classes or experiment.class_order not in (None, NATURAL)
     sources = {
-        name: load_source(name, experiment) if experiment.data or is_at_hand(name) else None
+        name: reads.source(name, experiment) if needs_data or is_at_hand(name) else None
         for name in dict.fromkeys(schedule.dataset for schedule in schedules)
     }
     plans = []
     for schedule in schedules:
         source = sources[schedule.dataset]
-        shared = _protocol(schedule, experiment, source)
+        shared = resolve_protocol(schedule, experiment, source, backbone)
         for reference, method in methods.items():
             kind = method.kind
             protocol = shared if kind.keeps == "exemplars" else shared.model_copy(update={"exemplars": None})
             config = default_config(kind, protocol).overridden(overrides[kind.name], kind.name)
-            plan = Plan(experiment, reference, method, config, protocol, source)
+            plan = Plan(experiment, reference, method, config, protocol, source, backbone)
             if experiment.budget_mb:
                 plan = plan.within(int(experiment.budget_mb * MB), experiment.count)
             elif protocol.exemplars and not protocol.exemplars.quota(protocol.classes):
@@ -125,8 +140,7 @@ Planner = Callable[[Experiment], list[Plan]]
 
 
 def planner() -> Planner:
-    """For a command that plans several times: each method's files are still read once."""
-    return partial(make_plans, fix=cache(fix_method))
+    return partial(make_plans, reads=Reads())
 
 
 def default_config(kind: MethodType, protocol: Protocol) -> MethodConfig:
@@ -148,8 +162,12 @@ def _asking(kind: MethodType) -> Iterator[None]:
 
 
 def load_source(dataset: str, experiment: Experiment) -> Source:
-    source = open_source(dataset, experiment.data)
-    return source.for_validation() if experiment.validation else source
+    return Reads().source(dataset, experiment)
+
+
+def _open(dataset: str, data: Path | None, classes: Path | None, validation: bool) -> Source:
+    source = open_source(dataset, data, classes)
+    return source.for_validation() if validation else source
 
 
 def _overrides(experiment: Experiment, names: list[str]) -> dict[str, dict[str, Any]]:
@@ -166,25 +184,3 @@ def _overrides(experiment: Experiment, names: list[str]) -> dict[str, dict[str, 
             )
         overrides[method][name] = value
     return overrides
-
-
-def _protocol(schedule: Schedule, experiment: Experiment, source: Source | None) -> Protocol:
-    if source and schedule.is_custom:
-        dataset = custom_dataset(len(source.class_names), natural_side(source), len(source.train), len(source.test))
-    else:
-        dataset = DATASETS[schedule.dataset]
-    standard = Protocol.standard(schedule, dataset)
-    changes = {
-        "backbone": experiment.backbone,
-        "augment": experiment.augment,
-        "cache_side": standard.cache_side and experiment.cache_side,
-        "exemplars": (experiment.epc and ExemplarRule(count=experiment.epc, per="class"))
-        or (experiment.memory_total and ExemplarRule(count=experiment.memory_total, per="total")),
-    }
-    protocol = standard.model_copy(update={name: value for name, value in changes.items() if value})
-    if protocol.backbone.startswith(TIMM):
-        return for_timm(protocol, experiment.weights)
-    if experiment.weights:
-        raise UsageError("--weights needs --backbone timm:NAME")
-    backbone_dim(protocol.backbone, protocol.side)  # refuses an unknown one
-    return protocol

@@ -6,16 +6,19 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from cilbench.data.checks import check_pixels, count_in_both
 from cilbench.data.source import Source
-from cilbench.data.store import Store, build_store
+from cilbench.data.store import GB, Store, build_store
 from cilbench.planning.forecast import TaskForecast
 from cilbench.planning.hardware import Hardware, choose_hardware
 from cilbench.planning.job import Job
+from cilbench.planning.options import Experiment
 from cilbench.planning.plans import Plan, load_source
 from cilbench.planning.pretrained import fetch_weights
 from cilbench.planning.repeating import command_for, config_for
 from cilbench.protocols.errors import UsageError
 from cilbench.protocols.limits import MAX_RUNS, check_limit
+from cilbench.protocols.protocol import Protocol
 from cilbench.protocols.values import digest
 from cilbench.records.record import DataSetup, MethodSetup, Setup
 from cilbench.reuse.code import our_digest
@@ -29,15 +32,23 @@ def make_jobs(plans: Sequence[Plan]) -> list[list[Job]]:
     check_limit(sum(len(plan.experiment.seeds) for plan in plans), MAX_RUNS, "runs in one grid")
     methods = [_method_setup(plan) for plan in plans]  # mistakes first, downloads after
     hardware = [choose_hardware(plan.experiment) for plan in plans]
-    stores: dict[object, tuple[Source, Path]] = {}
+    stores: dict[object, tuple[Source, Path, int]] = {}
     fetched = cache(fetch_weights)
     jobs = []
     for plan, method, place in zip(plans, methods, hardware, strict=True):
         experiment, protocol = plan.experiment, plan.protocol
-        data = protocol.dataset, protocol.side, protocol.cache_side, experiment.data, experiment.validation
+        data = (
+            protocol.dataset,
+            protocol.side,
+            protocol.cache_side,
+            experiment.data,
+            experiment.classes,
+            experiment.validation,
+        )
         if data not in stores:
             source = plan.source or load_source(protocol.dataset, experiment)
-            stores[data] = source, build_store(source, protocol, our_digest("cilbench.data.store"))
+            store = checked_store(source, protocol, experiment)
+            stores[data] = source, store, count_in_both(source, Store.open(store))
         if plan.is_saturated:
             log.warning("%s is saturated: its exemplar memory holds all of the training images", plan.kind.name)
         weights = None
@@ -51,6 +62,12 @@ def make_jobs(plans: Sequence[Plan]) -> list[list[Job]]:
     except OSError as error:
         raise UsageError(f"cannot use {plans[0].experiment.out} as the output folder: {error.strerror}") from None
     return jobs
+
+
+def checked_store(source: Source, protocol: Protocol, experiment: Experiment) -> Path:
+    folder = build_store(source, protocol, our_digest("cilbench.data.store"), experiment.cache_gb * GB)
+    check_pixels(source, Store.open(folder))
+    return folder
 
 
 def _method_setup(plan: Plan) -> MethodSetup:
@@ -75,13 +92,17 @@ def _recipes(task: TaskForecast) -> list[object]:
 
 
 def _jobs(
-    plan: Plan, method: MethodSetup, source: Source, store: Path, weights: Path | None, hardware: Hardware
+    plan: Plan, method: MethodSetup, source: Source, store: Path, in_both: int, weights: Path | None, hardware: Hardware
 ) -> Iterator[Job]:
     experiment, first = plan.experiment, plan.tasks[0]
     work = sum(stage.images * stage.recipe.epochs for task in plan.tasks for stage in task.stages if stage.recipe)
     data = DataSetup(
         name=experiment.data and experiment.data.expanduser().resolve().name,
+        layout=source.layout,
         split=source.split,
+        in_both=in_both,
+        subset=experiment.classes and experiment.classes.name,
+        order=experiment.class_order and Path(experiment.class_order).name,
         validation=experiment.validation,
         train_images=len(source.train),
         test_images=len(source.test),
@@ -102,6 +123,7 @@ def _jobs(
         yield Job(
             setup=setup,
             files=plan.method.files,
+            backbone_files=plan.backbone.files if plan.backbone else (),
             store=store,
             weights=weights,
             out=experiment.folder,

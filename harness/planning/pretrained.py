@@ -8,7 +8,8 @@ import torch
 
 from cilbench.engine.tensors import load_tensors, save_tensors, state_digest
 from cilbench.files import cache_folder, filling
-from cilbench.methods.parts.backbones import TIMM
+from cilbench.methods.parts.backbones import BACKBONES, TIMM
+from cilbench.protocols.datasets import LARGE_SIDE
 from cilbench.protocols.errors import UsageError, unknown
 from cilbench.protocols.protocol import Pretrained, Protocol
 
@@ -22,17 +23,20 @@ def for_timm(protocol: Protocol, weights: Path | None) -> Protocol:
     if weights and not weights.expanduser().is_file():
         raise UsageError(f"no such weights file: {weights}")
     name = protocol.backbone.removeprefix(TIMM).removeprefix("timm/")
+    name = timm.models.get_deprecated_models().get(name) or name
     try:
         facts: Any = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
     except RuntimeError:
         problem = str(unknown("timm model", name, timm.list_models(pretrained=True)))
         raise UsageError(problem.partition("; choose from")[0]) from None
     side = facts.input_size[-1]
+    if protocol.resized and protocol.side >= LARGE_SIDE and protocol.side != side:
+        raise UsageError(f"--side {protocol.side}: {protocol.backbone} takes {side} px")
     interpolation = "bilinear" if facts.interpolation == "bilinear" else "bicubic"
     changes = {
         # With its tag, because the weights behind a bare name change between releases of timm.
         "backbone": TIMM + ".".join(filter(None, [name.partition(".")[0], facts.tag])),
-        "side": protocol.side if protocol.has_small_images else side,
+        "side": protocol.side if protocol.side < LARGE_SIDE else side,
         "mean": facts.mean,
         "std": facts.std,
         "pretrained": Pretrained.model_validate(
@@ -42,12 +46,24 @@ def for_timm(protocol: Protocol, weights: Path | None) -> Protocol:
     return Protocol.model_validate(dict(protocol) | changes)
 
 
+def unknown_backbone(name: str) -> UsageError:
+    if not find_spec("timm"):
+        return UsageError(f"{unknown('backbone', name, BACKBONES)} (timm:{name} would be timm's, if it has one)")
+    import timm
+
+    if timm.is_model(name):
+        return UsageError(f"unknown backbone '{name}'; did you mean 'timm:{name}', which is pre-trained?")
+    return unknown("backbone", name, BACKBONES)
+
+
 def fetch_weights(backbone: str, file: Path | None) -> Path:
     """The weights in the cache, where every worker finds them, in a file named by their hash."""
     import timm
 
     def loaded(seed: int) -> torch.nn.Module:
-        overlay = {"file": str(file.expanduser())} if file else None
+        overlay: dict[str, Any] = {"file": str(file.expanduser())} if file else {}
+        if file and file.suffix.lower() != ".npz":  # older timm would read any file as Google's arrays
+            overlay["custom_load"] = False
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             return timm.create_model(backbone.removeprefix(TIMM), True, pretrained_cfg_overlay=overlay, num_classes=0)

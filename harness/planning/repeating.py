@@ -6,13 +6,9 @@ from typing import Any
 
 import tomli_w
 
-from cilbench.planning.options import Experiment, declared_options, flag
+from cilbench.planning.options import Experiment, declared_options, flag, with_paths
 from cilbench.planning.plans import Plan
 from cilbench.records.record import Setup
-
-
-def absolute_reference(reference: str) -> str:
-    return str(Path(reference).expanduser().absolute()) if ".py:" in reference else reference
 
 
 def conditions(experiment: Experiment) -> dict[str, Any]:
@@ -35,19 +31,19 @@ def config_for(plan: Plan, setup: Setup) -> str:
     """Spells out the defaults too, so that the file repeats the run even after they change."""
     method, protocol = setup.method, setup.protocol
     options = _options(plan, setup) | {"methods": [plan.reference], "seeds": [setup.seed]}
-    options |= {"backbone": protocol.backbone, "augment": protocol.augment, "precision": setup.precision}
+    backbone = plan.experiment.backbone if protocol.own_backbone else protocol.backbone
+    options |= {"backbone": backbone, "augment": protocol.augment, "precision": setup.precision}
     return as_toml(options | ({"tuned": [method.name]} if method.tuned else {}), {method.name: method.settings})
 
 
 def as_toml(options: dict[str, Any], settings: dict[str, dict[str, Any]]) -> str:
     """With absolute paths, so that the file can be moved. `settings` holds each method's."""
-    paths = {name: str(Path(options[name]).expanduser().absolute()) for name in ("data", "weights") if name in options}
     tables = {
         method: {name: "none" if value is None else value for name, value in own.items()}  # TOML has no null
         for method, own in settings.items()
     }
-    methods = [absolute_reference(reference) for reference in options["methods"]]
-    return tomli_w.dumps(options | paths | {"methods": methods, "set": tables})
+    placed = with_paths(options, lambda text: Path(text).expanduser().absolute())
+    return tomli_w.dumps(placed | {name: options[name] for name in ("out",) if name in options} | {"set": tables})
 
 
 def _options(plan: Plan, setup: Setup) -> dict[str, Any]:

@@ -59,6 +59,13 @@ class DataSetup(Value):
     train_images: int
     test_images: int
     fingerprint: str
+    layout: str | None = None
+    in_both: int | None = None
+    """The test images that are also training images."""
+    subset: str | None = None
+    """The name of the file that picked its classes."""
+    order: str | None = None
+    """The name of the file that ordered them, or "natural"."""
 
 
 class Setup(Value):

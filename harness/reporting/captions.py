@@ -78,4 +78,5 @@ def _facts(arena: Arena, has_notes: bool) -> list[str]:
 def _data(arena: Arena) -> list[str]:
     data = arena.series[0].setup.data
     copy = f"{data.name}, " if data.name and not arena.schedule.is_custom else ""
-    return [f"{copy}{data.split} ({data.train_images:,} training images, {data.test_images:,} scored)"]
+    leaked = f", {data.in_both:,} in both" if data.in_both else ""
+    return [f"{copy}{data.split} ({data.train_images:,} training images, {data.test_images:,} scored{leaked})"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from cilbench.protocols.datasets import DATASETS, custom_dataset
+from cilbench.protocols.datasets import DATASETS, Dataset, custom_dataset
 from cilbench.protocols.protocol import Protocol
 from cilbench.protocols.schedule import Schedule
 from cilbench.protocols.values import digest
@@ -71,7 +71,7 @@ class Arena:
     def title(self) -> str:
         schedule = self.schedule
         dataset = DATASETS[schedule.dataset].title if schedule.dataset in DATASETS else self._data_name
-        return f"{dataset} B{schedule.base} Inc{schedule.step}{self.mark}"
+        return f"{dataset} {schedule.title}{self.mark}"
 
     @property
     def _data_name(self) -> str | None:
@@ -123,20 +123,29 @@ def _arena(members: list[Series]) -> Arena:
     dataset = DATASETS.get(protocol.dataset) or custom_dataset(
         protocol.classes, protocol.side, data.train_images, data.test_images
     )
-    standard = Protocol.standard(protocol, dataset)
+    standard = Protocol.standard(
+        protocol, dataset.changed(protocol.classes, protocol.side if protocol.resized else dataset.side)
+    )
     departures = [
         f"{name.replace('_', ' ')} {getattr(protocol, name)}"
         for name in ("backbone", "augment", "cache_side")
         if getattr(protocol, name) != getattr(standard, name)
     ]
+    if protocol.own_backbone:
+        departures[0] += f" (version {protocol.own_backbone.code[:6]})"
+    if protocol.resized:
+        departures.append(f"side {protocol.side} px")
+    if data.subset:
+        departures.append(f"the {protocol.classes} classes of {data.subset}")
+    if protocol.order:
+        departures.append("natural class order" if data.order == "natural" else f"class order of {data.order}")
     if protocol.pretrained:
         departures.append(f"pre-trained weights {protocol.pretrained.weights[:8]}")
     if setup.epochs_scale != 1:
         departures.append(f"epochs {TIMES}{setup.epochs_scale:g}")
     if data.validation:
         departures.append("scored on validation images")
-    # Copies of ImageNet-100 differ by a few hundred images, since its classes do in size.
-    elif abs(data.train_images / dataset.train_images - 1) > 0.02 or data.test_images != dataset.test_images:
+    elif not data.subset and _other_size(data.train_images, data.test_images, dataset):
         departures.append("other data")
     rules = {series.setup.protocol.exemplars for series in members} - {None}
     if len(rules) == 1 and rules != {standard.exemplars}:
@@ -146,8 +155,15 @@ def _arena(members: list[Series]) -> Arena:
         rule = series.setup.protocol.exemplars
         series.notes = [str(rule)] if len(rules) > 1 and rule not in (None, standard.exemplars) else []
     is_named = len(rules) > 1 and any(isinstance(series.records[0], NamedRecord) for series in members)
-    schedule = Schedule(dataset=protocol.dataset, base=protocol.base, step=protocol.step)
-    return Arena(schedule, members, departures, names_exemplars=not is_named)
+    return Arena(protocol.schedule, members, departures, names_exemplars=not is_named)
+
+
+def _other_size(train_images: int, test_images: int, dataset: Dataset) -> bool:
+    """Copies of ImageNet-100 differ by a few hundred images, since its classes do in size, and so do 80/20 splits."""
+    test_slack = 0 if dataset.has_own_split else 0.02
+    return (
+        abs(train_images / dataset.train_images - 1) > 0.02 or abs(test_images / dataset.test_images - 1) > test_slack
+    )
 
 
 def _tell_apart(found: list[Arena]) -> None:

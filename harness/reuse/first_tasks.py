@@ -28,7 +28,7 @@ def planned_key(fixed: FixedMethod, setup: Setup, recipes: object, is_balanced: 
     if name and fixed.entry is None:
         group = [module for other, module in built_in_modules().items() if built_in(other).first_task == name]
         method: object = name, run_digest(group)
-        later = {"exemplars", "base", "step"}
+        later = {"exemplars", "base", "step", "sizes"}
     else:
         method = setup.method.code, setup.method.settings
         # An outside method that reads the rule may let it into its first task.

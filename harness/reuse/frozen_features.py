@@ -17,7 +17,7 @@ from cilbench.reuse.code import our_digest
 
 log = logging.getLogger(__name__)
 
-_PREPROCESSING = {"dataset", "side", "mean", "std", "backbone", "pretrained"}
+_PREPROCESSING = {"dataset", "side", "mean", "std", "backbone", "pretrained", "cache_side"}
 _CODE = ("cilbench.engine.passes", "cilbench.methods.parts.backbones")
 
 

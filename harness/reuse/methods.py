@@ -42,8 +42,7 @@ class FixedMethod:
             self._own = in_memory.digest if in_memory else uuid4().hex
             self._modules += in_memory.libraries if in_memory else ()
         else:
-            module, _, name = (entry or "").partition(":")  # renaming its file changes nothing
-            self._own = name, {file.module * (file.module != module): outline(file.content) for file in files}
+            self._own = files_digest(entry or "", files)
         texts = in_memory.sources if in_memory else [file.content.decode("latin-1") for file in files]
         self.own_text = "\n".join(texts)
         check_unchanged(self._modules)
@@ -64,7 +63,8 @@ def fix_method(reference: str) -> FixedMethod:
     """The method called `reference`, or the one at `path/to/file.py:Class`."""
     path, _, class_name = reference.rpartition(":")
     if path.endswith(".py"):
-        return _from_file(Path(path).expanduser(), class_name)
+        module, imported, files = read_file(Path(path).expanduser(), "method")
+        return FixedMethod(_class_in(imported, class_name, path), f"{module}:{class_name}", files)
     if reference.endswith(".py"):
         raise UsageError(f"name the class too, as in {reference}:MyMethod")
     if reference.lower() in built_in_modules():
@@ -72,9 +72,8 @@ def fix_method(reference: str) -> FixedMethod:
     given = _given().get(reference)
     for point in entry_points(group=ENTRY_POINT_GROUP, name=reference):
         if given is None or point.value == f"{given.__module__}:{given.__qualname__}":
-            fixed = _read(OutsideCode(), point.module, point.attr, None, point.value)
-            register(reference)(fixed.kind)
-            return fixed
+            kind = _class_in(_read(code := OutsideCode(), point.module, None, point.value), point.attr, point.module)
+            return FixedMethod(register(reference)(kind), f"{point.module}:{point.attr}", tuple(code.files.values()))
     if given is None:
         raise unknown("method", reference, method_names())
     try:
@@ -127,22 +126,27 @@ def _given() -> dict[str, MethodType]:
     return {name: kind for name, kind in registered.items() if not kind.__module__.startswith((PREFIX, "cilbench."))}
 
 
-def _from_file(path: Path, class_name: str) -> FixedMethod:
+def files_digest(entry: str, files: tuple[SourceFile, ...]) -> str:
+    module, _, name = entry.partition(":")  # renaming its file changes nothing
+    return digest(name, {file.module * (file.module != module): outline(file.content) for file in files})
+
+
+def read_file(path: Path, kind: str) -> tuple[str, ModuleType, tuple[SourceFile, ...]]:
+    """A user's file: its module's name, the module, and all the files of theirs that it imports."""
     if not path.is_file():
-        raise UsageError(f"no such method file: {path}")
+        raise UsageError(f"no such {kind} file: {path}")
     file = path.resolve()
     module = file.stem.replace(".", "_").replace(":", "_")
     module += "_" * (is_library_name(module) or module == "__init__")
     code = OutsideCode([SourceFile(module, file, file.read_bytes())])
-    return _read(code, module, class_name, file.parent, str(path))
+    return module, _read(code, module, file.parent, str(path)), tuple(code.files.values())
 
 
-def _read(code: OutsideCode, module: str, class_name: str, folder: Path | None, origin: str) -> FixedMethod:
+def _read(code: OutsideCode, module: str, folder: Path | None, origin: str) -> ModuleType:
     try:
-        imported = code.read(module, folder)
+        return code.read(module, folder)
     except Exception as error:
         raise UsageError(f"cannot import {origin}: {explained(error)}") from error
-    return FixedMethod(_class_in(imported, class_name, origin), f"{module}:{class_name}", tuple(code.files.values()))
 
 
 def _class_in(module: ModuleType, class_name: str, origin: str) -> MethodType:

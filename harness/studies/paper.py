@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from cilbench.files import write_text
 from cilbench.launch.grid import raise_failures, run_plans
 from cilbench.planning.options import MEMORY_OPTIONS, Experiment, assignments, listed, overlaid
-from cilbench.planning.plans import Plan, make_plans
+from cilbench.planning.plans import Plan, Reads, make_plans
 from cilbench.planning.repeating import conditions
 from cilbench.protocols.datasets import CUSTOM, DATASETS
 from cilbench.protocols.errors import UsageError, unknown
@@ -29,7 +29,6 @@ from cilbench.reporting.latex import tabular
 from cilbench.reporting.plots import KINDS, figures
 from cilbench.reporting.render import save_table
 from cilbench.reporting.selection import Choice, quoted_figures, renamed
-from cilbench.reuse.methods import fix_method
 from cilbench.studies import questions
 from cilbench.studies.paper_file import FigurePart, PaperFile, Part, Row, TablePart
 from cilbench.studies.questions import Question, Runs, flat
@@ -50,8 +49,8 @@ class Paper:
 
     def __init__(self, file: PaperFile, given: dict[str, Any]) -> None:
         """`given` are the command line's options, which win over the file's."""
-        self.file, self.given, self.fix = file, given, cache(fix_method)
-        self.plan = partial(make_plans, fix=self.fix)
+        self.file, self.given, self.reads = file, given, Reads()
+        self.plan = partial(make_plans, reads=self.reads)
         stand_in = {"methods": "any", "protocol": "any"}
         Experiment.of(**given | stand_in | {"data": None})
         with file.top.named():
@@ -111,7 +110,7 @@ class Paper:
         merged = overlaid(overlaid(overlaid(top, options), given), row)
         data = merged.pop("data", None)
         whole = Experiment.of(**merged)
-        names = {self.fix(reference).kind.name for reference in whole.methods}
+        names = {self.reads.method(reference).kind.name for reference in whole.methods}
         # Settings from further out may be for the methods of other rows.
         own = Experiment.of(**merged | {"set": row.get("set") if row else options.get("set")}).set
         settings = {name: value for name, value in whole.set.items() if name in own or name.partition(".")[0] in names}

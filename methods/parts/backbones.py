@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cilbench.methods.core.backbone import Backbone
 from cilbench.protocols.datasets import SMALL_SIDE
 from cilbench.protocols.errors import unknown
+from cilbench.protocols.protocol import Protocol
 
 TIMM = "timm:"
 
@@ -112,6 +113,17 @@ def make_backbone(name: str, side: int) -> Backbone:
     if name not in BACKBONES:
         raise unknown("backbone", name, BACKBONES)
     return BACKBONES[name](side)
+
+
+def wrapped(network: Callable[[], nn.Module], dim: int) -> Backbone:
+    """The user's own. It may name its last stage in an attribute `last_stage`."""
+    with torch.device("cpu"):  # it may read tensor values while it is built
+        layers = network()
+    return Backbone(layers.to(torch.get_default_device()), dim, getattr(layers, "last_stage", ""))
+
+
+def feature_width(protocol: Protocol) -> int:
+    return protocol.own_backbone.dim if protocol.own_backbone else backbone_dim(protocol.backbone, protocol.side)
 
 
 @cache

@@ -1,118 +1,143 @@
-"""Readers for data that comes as arrays: `.npz` files, CIFAR's own batches and scikit-learn's digits."""
+"""Readers for data that comes as arrays: `.npz` files and scikit-learn's digits."""
 
-import pickle
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
+from zlib import error as ZlibError
 
 import numpy as np
 
+from cilbench.data.decode import OVERSHOOT
+from cilbench.data.readers.labels import as_classes, named
+from cilbench.data.readers.reading import SCORED, Reading, files_in, role_of
 from cilbench.data.source import Labelled, Source
 from cilbench.protocols.errors import UsageError
 
-_CIFAR_LAYOUTS = {
-    "cifar10": ("cifar-10-batches-py", "batches.meta", [f"data_batch_{n}" for n in range(1, 6)], "test_batch", ""),
-    "cifar100": ("cifar-100-python", "meta", ["train"], "test", "fine_"),
-}
+_KINDS = {"images": {"x", "images", "image", "imgs", "data"}, "labels": {"y", "labels", "label", "targets", "target"}}
+_NAMES = ("class_names", "classes", "label_names")
+_VALUES_AT_ONCE = 2**22
+_LEAST_TOP = 32
+"""Brightest values between 1 and this fit no usual range."""
 
 
 def read_digits() -> Source:
     from sklearn.datasets import load_digits  # slow to import, and only this dataset needs it
 
     digits = load_digits()
-    images = _as_bytes(digits.images / 16, scale=255)
+    images = _as_bytes(digits.images / 16)
     is_test = np.arange(len(images)) % 5 == 0
     train, test = ((images[rows], digits.target[rows].tolist()) for rows in (~is_test, is_test))
     return Source.of(train, test, "every fifth image held out")
 
 
-def read_npz(path: Path) -> Source:
+def npz_files(root: Path) -> Iterator[Reading]:
+    """Those that hold images for training and for testing."""
+    for path in files_in(root, ".npz"):
+        with _opened(path) as archive:
+            if "train" in (splits := _keys(archive.files)) and any(role in splits for role in SCORED):
+                yield npz_file(path)
+
+
+def npz_file(path: Path) -> Reading:
+    return Reading("arrays in an .npz file", path, partial(_read, path))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with np.load(path) as archive:
-            arrays = {name.lower(): archive[name] for name in archive.files}
-    except (OSError, ValueError, TypeError, EOFError, BadZipFile) as error:
+            yield archive
+    except UsageError:
+        raise
+    except (OSError, ValueError, TypeError, EOFError, BadZipFile, ZlibError, MemoryError) as error:
         raise UsageError(f"cannot read {path} as an .npz file of numbers and strings: {error}") from None
-    if missing := [name for name in ("x_train", "y_train", "x_test", "y_test") if name not in arrays]:
-        raise UsageError(f"{path} lacks {', '.join(missing)}; it holds {', '.join(arrays) or 'nothing'}")
-
-    def labelled(split: str) -> Labelled:
-        images, labels = arrays[f"x_{split}"], arrays[f"y_{split}"]
-        if labels.size != len(images) or labels.ndim > 2:
-            raise UsageError(
-                f"{path}: y_{split} has shape {labels.shape}, not one label for each of {len(images)} images"
-            )
-        if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
-            raise UsageError(f"{path}: y_{split} holds labels that are not whole numbers")
-        try:
-            pixels = _as_bytes(images, scale)
-        except ValueError as error:
-            raise UsageError(f"{path}: x_{split} {error}") from None
-        return pixels, labels.reshape(-1).astype(str if labels.dtype.kind in "SU" else int).tolist()
-
-    # The training images alone decide the scale, so that both splits get the same one.
-    scale = _scale_to_bytes(arrays["x_train"])
-    source = Source.of(labelled("train"), labelled("test"))
-    names = arrays.get("class_names", np.array([])).astype(str).reshape(-1).tolist()
-    if all(label.isdecimal() and int(label) < len(names) for label in source.class_names):
-        return source.renamed(names[int(label)] for label in source.class_names)
-    return source
 
 
-def find_cifar(root: Path, dataset: str) -> Path | None:
-    folder, meta, *_ = _CIFAR_LAYOUTS[dataset]
-    return next((tree for tree in (root, root / folder) if (tree / meta).is_file()), None)
+def _keys(names: list[str]) -> dict[str | None, dict[str, str]]:
+    """For each split that has both, the names of its images and labels: `x_train`, `train_images`, or just `x`."""
+    splits: dict[str | None, dict[str, str]] = {}
+    for name in names:
+        rest = [
+            word
+            for word in re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+            if not role_of(word)
+        ]
+        for kind, spellings in _KINDS.items():
+            if len(rest) == 1 and rest[0] in spellings:
+                splits.setdefault(role_of(name), {})[kind] = name
+    return {role: own for role, own in splits.items() if len(own) == len(_KINDS)}
 
 
-def read_cifar(root: Path, dataset: str) -> Source:
-    _, meta, train_files, test_file, prefix = _CIFAR_LAYOUTS[dataset]
+def _read(path: Path) -> Source:
+    with _opened(path) as archive:
+        keys = _keys(archive.files)
+        scored = next((role for role in SCORED if role in keys), None)
+        roles: list[str | None] = ["train", scored] if "train" in keys and scored else [None]
+        if roles[0] not in keys:
+            holds = ", ".join(archive.files) or "nothing"
+            raise UsageError(f"{path} needs x_train, y_train, x_test and y_test, or just x and y; it holds {holds}")
+        images = [_images(archive[keys[role]["images"]], f"{path}: {keys[role]['images']}") for role in roles]
+        labels = [
+            _labels(archive, keys[role]["labels"], len(own), path) for role, own in zip(roles, images, strict=True)
+        ]
+        names = next((archive[key] for key in archive.files if key.lower() in _NAMES), None)
+    texts = [label for own in labels for label in own]
+    classes = as_classes(texts, lambda row: f"{path}, label number {row}")
+    train: Labelled = images[0], classes[: len(images[0])]
+    source = Source.of(train, (images[1], classes[len(images[0]) :]) if scored and roles[0] else None)
+    if names is None:
+        return source
+    return source.renamed(named(source.class_names, names.astype(str).reshape(-1).tolist(), str(path)))
 
-    def labelled(names: list[str]) -> Labelled:
-        batches = [_unpickle(root / name) for name in names]
-        images = np.concatenate([batch["data"] for batch in batches]).reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-        return images, [label for batch in batches for label in batch[f"{prefix}labels"]]
 
-    source = Source.of(labelled(train_files), labelled([test_file]), "official split")
-    names = _unpickle(root / meta)[f"{prefix}label_names"]
-    return source.renamed(names[int(label)] for label in source.class_names)
-
-
-def _scale_to_bytes(images: np.ndarray) -> float:
-    if images.dtype.kind not in "buif" or not images.size:
-        return 1
-    top = images.max()
-    return 255 if top <= 1 else 1 / 257 if images.dtype == np.uint16 and top > 255 else 1
+def _labels(archive: Any, key: str, count: int, path: Path) -> list[str]:
+    labels = archive[key]
+    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)
+    if labels.size != count or labels.ndim > 2:
+        raise UsageError(f"{path}: {key} has shape {labels.shape}, not one label for each of {count} images")
+    if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
+        raise UsageError(f"{path}: {key} holds labels that are not whole numbers")
+    return (labels if labels.dtype.kind in "SU" else labels.astype(int)).reshape(-1).astype(str).tolist()
 
 
-def _as_bytes(images: np.ndarray, scale: float) -> np.ndarray:
-    """Grey or colour images, channels first or last, as N x H x W x 3 bytes."""
+def _images(array: np.ndarray, place: str) -> np.ndarray:
+    try:
+        return _as_bytes(array)
+    except ValueError as error:
+        raise UsageError(f"{place} {error}") from None
+
+
+def _as_bytes(images: np.ndarray) -> np.ndarray:
+    """Grey or colour images, channels first or last, as N x H x W x 1, 3 or 4 bytes."""
     if images.ndim == 3:
         images = images[..., None]
     if images.ndim == 4 and images.shape[3] not in (1, 3, 4):
         images = images.transpose(0, 2, 3, 1)
     if images.ndim != 4 or images.shape[3] not in (1, 3, 4) or images.dtype.kind not in "buif" or not images.size:
         raise ValueError(f"must hold numbers shaped N x H x W or N x H x W x 3, not {images.dtype} {images.shape}")
-    if images.dtype != np.uint8 or scale != 1:
-        scaled = np.rint(images * np.float32(scale))
-        if not 0 <= scaled.min() <= scaled.max() <= 255:
-            raise ValueError(f"runs from {images.min()} to {images.max()}; give raw pixels, 0 to 255 or 0 to 1")
-        images = scaled.astype(np.uint8)
-    return images.repeat(3, axis=3) if images.shape[3] == 1 else images[..., :3]
+    scale = 255 / _white(images)
+    if images.dtype == np.uint8 and scale == 1:
+        return images
+    scaled, together = np.empty(images.shape, np.uint8), max(1, _VALUES_AT_ONCE // images[0].size)
+    for start in range(0, len(images), together):
+        scaled[start : start + together] = np.rint(images[start : start + together] * np.float32(scale)).clip(0, 255)
+    return scaled
 
 
-class _ArraysOnly(pickle.Unpickler):
-    """CIFAR comes as pickles, and a pickle may name any function: allow those that rebuild an array."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        arrays = module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype")
-        if not arrays and (module, name) != ("_codecs", "encode"):
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
-        return super().find_class(module, name)
-
-
-def _unpickle(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = _ArraysOnly(file, encoding="latin1").load()
-    except (OSError, EOFError, pickle.UnpicklingError) as error:
-        raise UsageError(f"cannot read the CIFAR file {path}: {error}") from None
-    return {key.decode() if isinstance(key, bytes) else key: value for key, value in content.items()}
+def _white(images: np.ndarray) -> int:
+    """The value that stands for full brightness."""
+    tops = images.max(axis=(1, 2, 3)).astype(float)
+    low, top, slack = float(images.min()), tops.max(), OVERSHOOT * (images.dtype.kind == "f")
+    white = 1 if top <= 1 + slack else 65535 if images.dtype == np.uint16 and top > 255 else 255
+    found = f"runs from {low:g} to {top:g}"
+    if not -slack * white <= low <= top <= (1 + slack) * white:
+        raise ValueError(f"{found}; give raw pixels, 0 to 255 or 0 to 1")
+    has_both_scales = slack and np.mean((tops > 0) & (tops <= 1 + slack)) > 0.01
+    if white == 255 and (top <= _LEAST_TOP or has_both_scales):
+        raise ValueError(f"{found}, so its scale is ambiguous; give all its pixels from 0 to 255, or all from 0 to 1")
+    return white

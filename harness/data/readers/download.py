@@ -3,6 +3,7 @@
 import logging
 import shutil
 import tarfile
+import zipfile
 from pathlib import Path
 
 from cilbench.files import cache_folder, filling
@@ -21,11 +22,19 @@ def download(archive: Archive) -> Path:
         if not target.is_dir():
             packed, partial = _fetch(archive, target.parent), target.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
-            with tarfile.open(packed) as contents:
-                contents.extractall(partial, filter="data")
+            _unpack(packed, partial)
             partial.rename(target)
             packed.unlink()
     return target
+
+
+def _unpack(packed: Path, folder: Path) -> None:
+    if packed.suffix == ".zip":
+        with zipfile.ZipFile(packed) as zipped:
+            zipped.extractall(folder)
+    else:
+        with tarfile.open(packed) as contents:
+            contents.extractall(folder, filter="data")
 
 
 def _fetch(archive: Archive, folder: Path) -> Path:

@@ -1,103 +1,152 @@
-"""Readers for trees of image files: class folders, CUB's layout and ImageNet's."""
+"""Readers that go by the names of folders: one folder of classes, or one such for each split."""
 
 import os
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 
-from cilbench.data.source import Labelled, Source, files, normal, some
+from cilbench.data.readers.reading import (
+    SCORED,
+    Reading,
+    by_role,
+    entries,
+    holds_images,
+    is_image,
+    role_of,
+    subfolders,
+)
+from cilbench.data.source import Labelled, Source, files, some
 from cilbench.protocols.errors import UsageError
 from cilbench.protocols.limits import MAX_CLASSES, check_limit
-from cilbench.protocols.schedule import DEFAULT_SEED, class_order
+from cilbench.spreadsheets import read_utf8
 
-IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")
-"""In order of preference: a validation split is scored only where there is no test split."""
-_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
+Pick = Callable[[list[str]], Collection[str]]
+"""Given the class folders' names, those to leave out before their images are listed."""
+
+_MOST_SPLIT_FOLDERS = 8
+_ANNOTATIONS = "val_annotations.txt"
 
 
-def read_folders(root: Path, imagenet100: bool = False) -> Source:
-    """`train/` and `test/` class folders, or one folder of classes."""
-    inside = {name.lower(): folder for name, folder in _subfolders(root).items()}
-    train = next((inside[name] for name in TRAIN_NAMES if name in inside), None)
-    test = next((inside[name] for name in TEST_NAMES if name in inside), None)
+def split_folders(root: Path, pick: Pick, even_unlabelled: bool = False) -> Iterator[Reading]:
+    """Reading unlabelled ones gives an error that says what they lack."""
+    inside = subfolders(root)
+    roles = by_role(inside.values(), lambda folder: folder.name) if len(inside) <= _MOST_SPLIT_FOLDERS else {}
     # CIFAR-100 has a class called "train": only a folder that holds classes itself is a split.
-    if train is None or not _subfolders(train):
-        if train and test:
-            raise UsageError(f"{train} holds no class folders")
-        return Source.of(_class_folders(root))
-    classes = sorted(_subfolders(train))
-    only = None
-    if imagenet100 and len(classes) == 1000:
-        only = {classes[label] for label in class_order(1000, DEFAULT_SEED)[:100]}
-    if test is None:
-        if others := [folder.name for folder in inside.values() if folder != train]:
-            raise UsageError(f"{root} has {train.name}/ but no test/ or val/; it holds {some(others)}")
-        return Source.of(_class_folders(train, only))
-    split = f"{train.name.lower()}/ and {test.name.lower()}/ folders"
-    return Source.of(_class_folders(train, only), _class_folders(test, only), split)
+    if "train" in roles and (_class_root(roles["train"][0]) or (even_unlabelled and len(roles) > 1)):
+        yield Reading("train and test folders of classes", root, partial(_read_splits, root, roles, pick))
 
 
-def find_cub(root: Path) -> Path | None:
-    return next((tree for tree in (root, root / "CUB_200_2011") if (tree / "images.txt").is_file()), None)
+def class_folders(root: Path, pick: Pick) -> Reading:
+    return Reading("one folder of classes", root, partial(_read_classes, root, pick))
 
 
-def read_cub(root: Path, official_split: bool) -> Source:
-    paths, class_ids = _index(root / "images.txt"), _index(root / "image_class_labels.txt")
-    names = _index(root / "classes.txt")
-
-    def labelled(ids: Collection[int]) -> Labelled:
-        return files([root / "images" / paths[image] for image in ids], [int(class_ids[image]) for image in ids])
-
-    try:
-        if official_split:
-            is_training = _index(root / "train_test_split.txt")
-            train, test = ([image for image in paths if is_training[image] == flag] for flag in "10")
-            source = Source.of(labelled(train), labelled(test), "official split")
-        else:
-            source = Source.of(labelled(paths))
-        return source.renamed([names[int(class_id)] for class_id in source.class_names])
-    except KeyError as missing:
-        raise UsageError(f"the index files in {root} disagree: one lacks the id {missing}") from None
-
-
-def images_under(folder: Path) -> list[Path]:
+def images_under(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    """Through links too. `above` are the real folders that led here."""
+    real = folder.resolve()
+    if any(earlier.is_relative_to(real) for earlier in above):
+        raise UsageError(f"the link {folder} leads back to {real}, in a cycle")
     found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = filter(_is_visible, folders)
-        found += [Path(parent, name) for name in names if _is_visible(name)]
-    return [path for path in found if path.suffix.lower() in IMAGE_SUFFIXES]
+    for entry in entries(folder):
+        _check_link(entry)
+        if entry.is_dir():
+            found += images_under(folder / entry.name, (*above, real))
+        elif is_image(entry.name):
+            found.append(folder / entry.name)
+    return found
 
 
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in _SYSTEM_FOLDERS
+def _check_link(entry: os.DirEntry[str]) -> None:
+    if entry.is_symlink() and not Path(entry).exists():
+        raise UsageError(f"the link {entry.path} leads nowhere")
 
 
-def _subfolders(folder: Path) -> dict[str, Path]:
-    with os.scandir(folder) as entries:
-        return {normal(entry.name): Path(entry) for entry in entries if entry.is_dir() and _is_visible(entry.name)}
+def _read_splits(root: Path, roles: dict[str, list[Path]], pick: Pick) -> Source:
+    train = _only(roles["train"], "train")
+    if (classes := _class_root(train)) is None:
+        raise UsageError(_unlabelled(train))
+    left_out = pick(list(subfolders(classes)))
+    for test in (_only(roles[role], role) for role in SCORED if role in roles):
+        split = f"{train.name.lower()}/ and {test.name.lower()}/ folders"
+        if (test / _ANNOTATIONS).is_file() and not _class_root(test):
+            return Source.of(
+                _labelled(classes, left_out), _annotated(test, left_out), f"{split}, labelled by {_ANNOTATIONS}"
+            )
+        if test_classes := _class_root(test):
+            return Source.of(_labelled(classes, left_out), _labelled(test_classes, left_out), split)
+    for role in filter(roles.__contains__, SCORED):
+        raise UsageError(f"{_unlabelled(roles[role][0])}; or pass {classes} to hold out a fifth of that")
+    if others := [folder.name for folder in subfolders(root).values() if folder != train]:
+        raise UsageError(f"{root} has {train.name}/ but no test/ or val/; it holds {some(others)}")
+    return Source.of(_labelled(classes, left_out))
 
 
-def _class_folders(root: Path, only: Collection[str] | None = None) -> Labelled:
-    folders = _subfolders(root)
+def _unlabelled(folder: Path) -> str:
+    return (
+        f"{folder} holds no class folders: sort its images into some, or list both splits with their labels in "
+        "train.csv and test.csv"
+    )
+
+
+def _only(folders: list[Path], role: str) -> Path:
+    if len(folders) > 1:
+        names = some(folder.name for folder in folders)
+        raise UsageError(f"in {folders[0].parent}, each of {names} could be the {role} split: keep one there")
+    return folders[0]
+
+
+def _class_root(split: Path) -> Path | None:
+    """The folder whose subfolders are the classes: the split's own, or one that an archive has wrapped in it."""
+    inside = list(subfolders(split).values())
+    if len(inside) == 1 and not holds_images(inside[0]):
+        return _class_root(inside[0])
+    return split if len(inside) > 1 else None
+
+
+def _annotated(split: Path, left_out: Collection[str]) -> Labelled:
+    """Tiny-ImageNet's: a file name, a class and a box on each line."""
+    lines = filter(None, map(str.strip, read_utf8(split / _ANNOTATIONS).splitlines()))
+    rows = [line.split("\t" if "\t" in line else None) for line in lines]
+    if not all(len(row) > 1 for row in rows):
+        raise UsageError(f"each line of {split / _ANNOTATIONS} needs a file name and a class")
+    rows = [row for row in rows if row[1] not in left_out]
+    return files([split / "images" / row[0] for row in rows], [row[1] for row in rows])
+
+
+def _read_classes(root: Path, pick: Pick) -> Source:
+    folders = subfolders(root)
     check_limit(len(folders), MAX_CLASSES, f"class folders in {root}")
-    if not folders:
-        raise UsageError(f"{root} holds no class folders")
+    left_out = pick(list(folders))
+    inner = [subfolders(folder) for folder in folders.values()]
+    if inner and all(
+        {"train", "test"} <= set(map(role_of, own)) or {"train", "val"} <= set(map(role_of, own)) for own in inner
+    ):
+        scored = "test" if all("test" in map(role_of, own) for own in inner) else "val"
+        return Source.of(
+            _labelled(root, left_out, "train"), _labelled(root, left_out, scored), f"train/ and {scored}/ in each class"
+        )
+    shared = [name for name, count in Counter(name for own in inner for name in own).items() if count == len(inner)]
+    if len(shared) > 1 and len(folders) <= max(3, len(shared)) and not any(map(holds_images, folders.values())):
+        raise UsageError(
+            f"{root} can be read with the classes {some(folders)}, or with those as splits of the classes "
+            f"{some(shared)}: name the splits train/ and test/, pass one of them, or list the images in a CSV file"
+        )
+    return Source.of(_labelled(root, left_out))
+
+
+def _labelled(root: Path, left_out: Collection[str], role: str | None = None) -> Labelled:
+    """With a `role`, of that split's folder inside each class."""
+    folders = subfolders(root)
+    check_limit(len(folders), MAX_CLASSES, f"class folders in {root}")
+    for entry in entries(root):
+        _check_link(entry)
     paths, classes = [], []
     for name, folder in folders.items():
-        if only is None or name in only:
-            images = images_under(folder)
+        if name not in left_out:
+            places = [each for each in subfolders(folder).values() if role_of(each.name) == role] if role else [folder]
+            images = [image for place in places for image in images_under(place, (root.resolve(),))]
             if not images:
                 raise UsageError(f"the class folder {folder} holds no images")
             paths += images
             classes += [name] * len(images)
     return files(paths, classes)
-
-
-def _index(path: Path) -> dict[int, str]:
-    """One of CUB's files of `id value` lines."""
-    try:
-        rows = [line.split(maxsplit=1) for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-        return {int(key): value.strip() for key, value in rows}
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read the index file {path}: {error}") from None
