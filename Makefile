@@ -39,7 +39,7 @@ build/offline: $(MODULES) $(wildcard wheels/*.whl)
 	for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel $@; done
 	cp -R harness $@/cilbench && cp -R methods protocols $@/cilbench/
 	sed -n 's/^name = "\(.*\)"/Name: \1/p; s/^version = "\(.*\)"/Version: \1/p' pyproject.toml \
-		> $@/cilbench-0.0.dist-info/METADATA
+		| head -2 > $@/cilbench-0.0.dist-info/METADATA
 
 gpu-check: build/offline
 	$(OFFLINE) -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"

@@ -14,13 +14,13 @@ import torch
 from timing import header, row
 
 import cilbench
-from cilbench.engine.process import keep_freed_memory
+from cilbench.engine.process import own_the_process
 from cilbench.engine.training import Trainer
 from cilbench.records.record import read_record
 
 
 def main() -> None:
-    keep_freed_memory()  # as the command line does
+    own_the_process()  # as the command line does
     spent = [0.0]
 
     def counted(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from cilbench.engine.conditions import Conditions
 from cilbench.engine.evaluation import best_classes
 from cilbench.engine.growth import build, grow
 from cilbench.engine.herding import herd
-from cilbench.engine.process import keep_freed_memory, running_on
+from cilbench.engine.process import own_the_process, running_on
 from cilbench.methods import Batch, Method
 from cilbench.planning.options import Experiment
 from cilbench.planning.plans import Plan, make_plans
@@ -97,9 +97,9 @@ def main() -> None:
     parser.add_argument("--only", default="")
     arguments = parser.parse_args()
     device = torch.device(arguments.device)
-    keep_freed_memory()
+    own_the_process()
     print("| part | ms |\n|---|---:|")
-    with running_on(device, plan("create", "cub_b0_inc20").protocol):
+    with running_on(device, plan("create", "cifar100_b0_inc10").protocol):
         for name, prepare in parts(device):
             if arguments.only in name:
                 print(f"| {name} | {1000 * median_seconds(prepare(), device):,.1f} |", flush=True)

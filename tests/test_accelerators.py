@@ -16,6 +16,10 @@ PROTOCOL = protocol_of("custom_b0_inc2", side=16, backbone="resnet8")
 
 pytestmark = pytest.mark.parametrize("name", METHODS)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+on_cuda_and_rehearsed = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])]
+)
+"""The same body runs on the CPU, so that it cannot rot between visits to a GPU."""
 
 
 def training_stages(name, device=CPU):
@@ -74,16 +78,16 @@ def test_a_loss_runs_on_fake_cuda_tensors(name, monkeypatch):
         assert {(term.device.type, term.shape) for term in terms.values()} == {("cuda", ())}
 
 
-@needs_cuda
-@pytest.mark.cuda
-def test_bf16_on_cuda_agrees_with_float32_on_the_cpu(name):
+@on_cuda_and_rehearsed
+def test_bf16_agrees_with_float32_on_the_cpu(name, device):
     for method, index, stage in training_stages(name):
+        torch.manual_seed(0)
         method.zero_grad()  # a copy takes no gradients along
         fast, batch = copy.deepcopy(method), batch_for(method)
-        place(fast, torch.device("cuda"), "bf16")
+        place(fast, torch.device(device), "bf16")
         results = []
-        for network, loss, device in ((method, stage.loss, "cpu"), (fast, fast.stages(fast.task)[index].loss, "cuda")):
-            terms = loss(Batch(*(part.to(device) for part in batch)))
+        for network, loss, where in ((method, stage.loss, "cpu"), (fast, fast.stages(fast.task)[index].loss, device)):
+            terms = loss(Batch(*(part.to(where) for part in batch)))
             terms.pop("proto", None)  # its random draws differ between devices
             (total := sum(terms.values())).backward()
             gradients = [weight.grad.flatten().cpu() for weight in network.parameters() if weight.grad is not None]

@@ -9,14 +9,14 @@ import torchvision.transforms.v2.functional as TF
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ks_2samp
-from support import CPU, protocol_of
+from support import CPU, protocol_of, wait_until
 from torchvision import transforms
 from torchvision.transforms import autoaugment, v2
 
 from cilbench.data import feed as feed_module
 from cilbench.data.augment import augmented
 from cilbench.data.crops import central_crop, random_boxes, training_crop
-from cilbench.data.feed import Feed, batch_edges, prefetched
+from cilbench.data.feed import Epoch, Feed, batch_edges, prefetched
 from cilbench.data.policies import IDENTITY, auto_augment, rand_augment
 from cilbench.data.store import Images
 
@@ -144,3 +144,17 @@ def test_skipping_batches_leaves_the_rest_unchanged(skip, monkeypatch):
 
 def test_prefetching_keeps_the_order():
     assert list(prefetched(lambda number: -number, range(4))) == [0, -1, -2, -3]
+
+
+def test_the_next_epoch_is_loaded_while_this_one_is_trained_on(monkeypatch):
+    images = Images(noise(8, 32).permute(0, 2, 3, 1).numpy().flatten(), np.full((8, 2), 32), np.arange(8))
+    feed, loaded = Feed(images, range(8), protocol_of("cifar100_b0_inc10"), CPU), []
+    epochs = [Epoch(np.roll(np.arange(8), number), [number]) for number in range(3)]
+    expected = [batch for epoch in epochs for batch in feed.augmented(epoch.rows, 4, epoch.seed)]
+    load = feed._load
+    monkeypatch.setattr(feed, "_ahead", prefetched)  # as on a GPU
+    monkeypatch.setattr(feed, "_load", lambda rows, rng: loaded.append(rows[0]) or load(rows, rng))
+    batches = feed.epochs(epochs, 4)
+    first = next(batches)
+    wait_until(lambda: loaded == [0, 7], seconds=20)
+    torch.testing.assert_close([first, *batches], expected, atol=0, rtol=0)

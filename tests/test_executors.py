@@ -5,7 +5,10 @@ import pytest
 import torch
 from support import QUICK, outcomes, start, wait_until
 
-from cilbench.launch.processes import slot_environments
+from cilbench.launch import executors
+from cilbench.launch.processes import in_processes, slot_environments
+from cilbench.planning import preparation
+from cilbench.planning.hardware import Hardware
 
 
 def command(tiny, scale=0.01):
@@ -74,3 +77,18 @@ def test_what_slurm_is_asked_for(cli, tiny, monkeypatch):
     assert "invalid partition" in result.err
     asked = {line.removeprefix("#SBATCH ") for line in Path("script").read_text().splitlines()}
     assert {"--partition=big", "--gres=gpu:1", "--requeue", "--array=0-2%2"} <= asked
+
+
+def test_after_a_device_side_assert_the_rest_of_a_grid_gets_fresh_processes(cli, tiny, monkeypatch):
+    def asserted(*_):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    def on_the_cpu(jobs, experiment):
+        return in_processes([job.model_copy(update={"device": "cpu"}) for job in jobs], experiment)
+
+    monkeypatch.setattr(preparation, "choose_hardware", lambda _: Hardware("cuda", "float32", "a stand-in"))
+    for name in ("current_device", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, asserted)
+    monkeypatch.setattr(executors, "in_processes", on_the_cpu)
+    result = cli(command(tiny).replace(",dsgd", ""))
+    assert (result.status, "1 of 2 runs failed" in result.err, len(outcomes("results"))) == (1, True, 1)

@@ -134,3 +134,16 @@ def test_old_records_show_a_dash(cli):
     assert r"A & -- & -- & -- \\" in cli("table --columns flops,peak_mb,task_known --format latex").out
     result = cli("plot tsne")
     assert (result.status, "features.npz is missing" in result.err) == (2, True)
+
+
+def test_measuring_costs_neither_ends_the_users_profile_nor_loses_a_run(tiny):
+    Path("mine.py").write_text(
+        "from cilbench.methods.replay import Replay\nclass Mine(Replay):\n"
+        "    def features(self, images):\n        assert len(images) > 3\n        return self.backbone(images)"
+    )
+    with torch.profiler.profile() as profile:
+        frame = cilbench.run(
+            "mine.py:Mine", "custom_b0_inc6", data=tiny, backbone="resnet8", epochs_scale=0.01, device="cpu"
+        )
+    assert any("convolution" in event.name for event in profile.events())
+    assert (frame["flops"][0], frame["peak_mb"][0], frame["params"][0]) == (None, None, 74_640 + 65 * 6)

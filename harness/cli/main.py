@@ -1,5 +1,6 @@
 """The entry point, and the exit statuses: 2 for a mistake in the request, 1 for a failure."""
 
+import io
 import signal
 import sys
 from typing import NoReturn
@@ -33,6 +34,8 @@ def app(context: click.Context) -> None:
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     show_messages()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # piped on Windows, or in the C locale, it could not hold a name
     signal.signal(signal.SIGTERM, _stop)
     try:
         status = app(arguments, prog_name="cilbench", standalone_mode=False)

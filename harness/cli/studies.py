@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from cilbench.cli.options import ExperimentCommand, format_option, list_option
-from cilbench.cli.training import own_the_process, say_where
+from cilbench.cli.training import say_where
 from cilbench.planning.options import Experiment, assignments
 from cilbench.protocols.datasets import CUSTOM, DATASETS
 from cilbench.reporting.cells import Format
@@ -62,6 +62,7 @@ def ablation(experiment: Experiment, vary: tuple[str, ...], format: Format) -> N
 
 
 def _show(ask: Callable[..., "Question"], experiment: Experiment, format: Format) -> None:
+    from cilbench.engine.process import own_the_process
     from cilbench.launch.grid import raise_failures
     from cilbench.planning.plans import planner
     from cilbench.reporting.render import print_table
@@ -93,6 +94,7 @@ def paper(experiment: dict[str, Any], file: str, data: tuple[str, ...], dry_run:
 
     NAME is demo or create-supplement. Options given here win over the file's.
     """
+    from cilbench.engine.process import own_the_process
     from cilbench.reporting.render import print_table
     from cilbench.studies.paper import Paper
     from cilbench.studies.paper_file import PaperFile

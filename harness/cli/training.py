@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 def run(experiment: Experiment, dry_run: bool, format: Format) -> None:
     """Train methods on protocols and print their table. Run it again to continue where it stopped."""
     from cilbench.cli.plan_tables import dry_run_table, memory_table
+    from cilbench.engine.process import own_the_process
     from cilbench.launch.grid import finished, raise_failures, run_plans
     from cilbench.planning.plans import make_plans
     from cilbench.reporting.comparison import comparison_table
@@ -59,6 +60,7 @@ def memory(experiment: Experiment, format: Format) -> None:
 @format_option
 def tune(experiment: Experiment, trials: int, metric: str, format: Format) -> None:
     """Search each method's settings on validation images, and write a config file for `run`."""
+    from cilbench.engine.process import own_the_process
     from cilbench.reporting.render import print_table
     from cilbench.studies.tuning import tune_methods
 
@@ -105,13 +107,6 @@ def say_where(experiment: Experiment, tex: Path) -> None:
     log.info("LaTeX:  %s", tex)
     if tracking := Tracking.of(experiment.tracking_uri, experiment.folder):
         log.info("MLflow: %s", tracking.how_to_view())
-
-
-def own_the_process() -> None:
-    """A command's process is ours, unlike a notebook's."""
-    from cilbench.engine.process import keep_freed_memory
-
-    keep_freed_memory()
 
 
 COMMANDS = [run, memory, tune, predict]

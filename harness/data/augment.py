@@ -3,12 +3,15 @@
 Draws come from NumPy on the host, so they are the same on every device and nothing waits for the device.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cilbench.data.policies import auto_augment, rand_augment
+from cilbench.data.transfer import on_device
 from cilbench.protocols.augmentation import Distortions
 
 
@@ -16,23 +19,21 @@ def augmented(images: Tensor, how: Distortions, rng: np.random.Generator) -> Ten
     """N x 3 x side x side bytes in, which may be overwritten, and the same out."""
     count, side = len(images), images.shape[-1]
 
-    def on_device(draws: np.ndarray) -> Tensor:
-        return torch.from_numpy(draws).to(images.device)
-
+    sent = partial(on_device, device=images.device)
     if how.shift:
-        images = shifted(images, how.shift, on_device(rng.integers(2 * how.shift + 1, size=(2, count))))
+        images = shifted(images, how.shift, sent(rng.integers(2 * how.shift + 1, size=(2, count))))
     images = images.contiguous()
     if how.flip:
-        rows = on_device(np.flatnonzero(rng.random(count) < 0.5))
+        rows = sent(np.flatnonzero(rng.random(count) < 0.5))
         images.index_copy_(0, rows, images.index_select(0, rows).flip(3))
     if how.brightness:
         factors = rng.uniform(1 - how.brightness, 1 + how.brightness, count).astype(np.float32)
-        images = brightened(images, on_device(factors))
+        images = brightened(images, sent(factors))
     if how.policy:
         policy = rand_augment() if how.policy == "fixmatch" else auto_augment(how.policy)
         policy.apply(images, policy.draw(count, rng))
     if how.hole:
-        cut_out(images, how.hole, on_device(rng.integers(side, size=(2, count))), how.hole_fill)
+        cut_out(images, how.hole, sent(rng.integers(side, size=(2, count))), how.hole_fill)
     return images
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torchvision.transforms import InterpolationMode
 from cilbench.data.augment import augmented
 from cilbench.data.crops import central_crop, random_boxes, training_crop
 from cilbench.data.store import Images
+from cilbench.data.transfer import on_device, staged
 from cilbench.methods.core.stages import Batch
 from cilbench.protocols.datasets import Colour
 from cilbench.protocols.protocol import Protocol
@@ -25,6 +26,30 @@ Loaded = TypeVar("Loaded")
 _CHUNK_PIXELS = {"cpu": 2**21, "cuda": 2**25}
 """Pixels augmented at once: enough that every operation's group is large, and on a CPU few enough for its cache."""
 _PLAIN_BATCH_PIXELS = {"cpu": 2**17, "cuda": 2**21}
+
+
+class Epoch(NamedTuple):
+    rows: np.ndarray
+    seed: Sequence[int]
+    skip: int = 0
+    """Batches at its start that are already done."""
+
+
+class _Chunk(NamedTuple):
+    """Images that are augmented together."""
+
+    rows: np.ndarray
+    rng: np.random.Generator
+    edges: list[int]
+    """Those of its batches that are wanted."""
+
+
+def _chunks(epoch: Epoch, batch_size: int, per_chunk: int) -> Iterator[_Chunk]:
+    edges = batch_edges(len(epoch.rows), batch_size)
+    for first in range(epoch.skip - epoch.skip % per_chunk, len(edges) - 1, per_chunk):
+        own = edges[first : first + per_chunk + 1]
+        wanted = [edge - own[0] for edge in own[max(0, epoch.skip - first) :]]
+        yield _Chunk(epoch.rows[own[0] : own[-1]], np.random.default_rng([*epoch.seed, first]), wanted)
 
 
 class Feed:
@@ -51,30 +76,31 @@ class Feed:
     def plain(self, rows: np.ndarray) -> Iterator[Tensor]:
         """The images as they are tested, in the order given."""
         size = max(8, _PLAIN_BATCH_PIXELS[self.device.type] // self.protocol.input_side**2)
-        for images in self._ahead(self._load, np.split(rows, range(size, len(rows), size))):
-            yield normalised(images.to(self.device), self.protocol)
+        for images in self._ahead(self._staged, np.split(rows, range(size, len(rows), size))):
+            yield normalised(images.to(self.device, non_blocking=True), self.protocol)
 
     def augmented(self, rows: np.ndarray, batch_size: int, seed: Sequence[int], skip: int = 0) -> Iterator[Batch]:
         """Batches of the rows in the order given. Skipping some leaves the others exactly as they would have been."""
-        edges = batch_edges(len(rows), batch_size)
+        return self.epochs([Epoch(rows, seed, skip)], batch_size)
+
+    def epochs(self, epochs: Iterable[Epoch], batch_size: int) -> Iterator[Batch]:
+        """Their batches one after another, from one producer, which loads an epoch's start during the one before."""
         per_chunk = max(1, _CHUNK_PIXELS[self.device.type] // (batch_size * self.protocol.side**2))
+        chunks = (chunk for epoch in epochs for chunk in _chunks(epoch, batch_size, per_chunk))
+        for chunk, loaded in self._ahead(lambda chunk: (chunk, self._staged(chunk.rows, chunk.rng)), chunks):
+            images = augmented(loaded.to(self.device, non_blocking=True), self.distortions, chunk.rng)
+            labels = on_device(self.labels[chunk.rows], self.device)
+            for start, end in pairwise(chunk.edges):
+                yield Batch(normalised(images[start:end], self.protocol), labels[start:end])
 
-        def load(first: int) -> tuple[int, np.random.Generator, Tensor]:
-            rng = np.random.default_rng([*seed, first])
-            return first, rng, self._load(rows[edges[first] : edges[first : first + per_chunk + 1][-1]], rng)
-
-        for first, rng, loaded in self._ahead(load, range(skip - skip % per_chunk, len(edges) - 1, per_chunk)):
-            images = augmented(loaded.to(self.device), self.distortions, rng)
-            labels = torch.from_numpy(self.labels[rows[edges[first] : edges[first] + len(images)]]).to(self.device)
-            for start, end in pairwise(edges[max(first, skip) : first + per_chunk + 1]):
-                within = slice(start - edges[first], end - edges[first])
-                yield Batch(normalised(images[within], self.protocol), labels[within])
+    def _staged(self, rows: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
+        return staged(self._load(rows, rng), self.device)
 
     def _load(self, rows: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
         """N x 3 x side x side bytes. Large images are cropped at random if there is a generator."""
         images, protocol = self.images, self.protocol
         if self._resident is not None:
-            return self._resident[torch.from_numpy(rows).to(self.device)].permute(0, 3, 1, 2)
+            return self._resident[on_device(rows, self.device)].permute(0, 3, 1, 2)
         if protocol.has_small_images:
             return torch.from_numpy(images.stacked(rows)).permute(0, 3, 1, 2)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:

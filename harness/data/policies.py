@@ -13,6 +13,8 @@ import torchvision.transforms.v2.functional as TF
 from torch import Tensor
 from torchvision.transforms import AutoAugment, AutoAugmentPolicy
 
+from cilbench.data.transfer import on_device
+
 
 class Operation(NamedTuple):
     name: str
@@ -51,7 +53,7 @@ class Policy:
     def apply(self, images: Tensor, drawn: np.ndarray) -> None:
         """Changes `images`, a contiguous N x 3 x H x W batch of bytes, in place."""
         for turn in drawn:
-            order = torch.from_numpy(np.argsort(turn, kind="stable")).to(images.device)
+            order = on_device(np.argsort(turn, kind="stable"), images.device)
             groups = order.split(np.bincount(turn, minlength=len(self.operations)).tolist())
             for operation, rows in zip(self.operations, groups, strict=True):
                 if len(rows) and operation != IDENTITY:

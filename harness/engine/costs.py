@@ -38,13 +38,16 @@ def flops_per_image(method: Method[Any], feed: Feed, class_means: Tensor | None)
     return count(images) - count(images[:2])
 
 
-def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """Does the work, and returns the most that PyTorch's allocator held for it at one time."""
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
+    """Does the work, and returns the most that PyTorch's allocator held for it at one time, if that can be told."""
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    if getattr(profiler, "_is_profiler_enabled", False):  # ours would end the user's own session
+        work()
+        return None
     was_set = _QUIET in os.environ
     os.environ.setdefault(_QUIET, "6")  # or the profiler prints each start and stop
     try:

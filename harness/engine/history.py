@@ -16,11 +16,11 @@ class StageUnderWay:
     seconds: float = 0
     epochs: int = 0
     images_shown: float = 0
-    peak_bytes: int = 0
+    peak_bytes: int | None = None
     trainer: dict[str, Any] | None = None
 
     def result(self, name: str, seconds: float, held_bytes: int) -> StageResult:
-        peak = held_bytes + self.peak_bytes
+        peak = None if self.peak_bytes is None else held_bytes + self.peak_bytes
         return StageResult(name=name, images=len(self.rows), epochs=self.epochs, seconds=seconds, peak_bytes=peak)
 
 

@@ -88,7 +88,7 @@ class TaskLoop:
             self._trainer, images = trainer, len(now.rows) / trainer.steps_per_epoch
             for losses in trainer.steps():
                 now.seconds, now.images_shown = time.perf_counter() - start, images * trainer.steps_done
-                now.epochs, now.peak_bytes = now.epochs + (losses is not None), max(now.peak_bytes, trainer.peak_bytes)
+                now.epochs, now.peak_bytes = now.epochs + (losses is not None), now.peak_bytes or trainer.peak_bytes
                 watcher.stepped(images, stage.name, trainer.recipe.epochs, losses)
                 watcher.could_stop()
             self._trainer = None

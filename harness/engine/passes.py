@@ -28,7 +28,9 @@ def extract(method: nn.Module, features: Callable[[Tensor], Tensor], feed: Feed,
 
 
 @torch.no_grad()
-def fit(method: Method[Any], stage: Fit, feed: Feed, rows: np.ndarray, seed: Sequence[int], plain: Features) -> int:
+def fit(
+    method: Method[Any], stage: Fit, feed: Feed, rows: np.ndarray, seed: Sequence[int], plain: Features
+) -> int | None:
     """Returns the most memory that the features and the fitting took."""
     seed_torch(feed.device, *seed)
     method.eval()
@@ -38,7 +40,8 @@ def fit(method: Method[Any], stage: Fit, feed: Feed, rows: np.ndarray, seed: Seq
     else:
         features = plain(feed, rows)
     labels = torch.from_numpy(feed.labels[rows]).to(feed.device)
-    return features.nbytes + peak_bytes(lambda: stage.fit(features, labels), feed.device)
+    peak = peak_bytes(lambda: stage.fit(features, labels), feed.device)
+    return None if peak is None else features.nbytes + peak
 
 
 def uses_protocols_backbone(method: Method[Any], feed: Feed) -> bool:

@@ -8,14 +8,19 @@ from contextlib import ExitStack, contextmanager
 import torch
 from threadpoolctl import threadpool_limits
 
+from cilbench.protocols.datasets import SMALL_SIDE
 from cilbench.protocols.protocol import Protocol
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_ALL_BLOCKS, _GLIBCS_MOST = 2**31 - 1, 2**25
+_is_ours = False
 
 
 @contextmanager
 def running_on(device: torch.device, protocol: Protocol) -> Iterator[None]:
-    """Sets the process up for a run, and leaves it as it was."""
+    """Sets the process up for a run, and leaves it as it was unless it is ours."""
+    if _is_ours and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        _tune_allocator(protocol)
     with ExitStack() as settings:
         settings.enter_context(torch.random.fork_rng([torch.cuda.current_device()] if device.type == "cuda" else []))
         settings.enter_context(torch.enable_grad())
@@ -27,11 +32,17 @@ def running_on(device: torch.device, protocol: Protocol) -> Iterator[None]:
         yield
 
 
-def keep_freed_memory() -> None:
+def own_the_process() -> None:
+    """Lets runs tune the C allocator. That cannot be undone, so it is for our commands and workers, not a notebook."""
+    global _is_ours
+    _is_ours = True
+
+
+def _tune_allocator(protocol: Protocol) -> None:
     """By default glibc hands every large freed block back, and the kernel then zeroes each activation afresh.
 
-    This cannot be undone, so it is only for processes that are ours.
+    Keeping them is faster, but with large images it raises the peak by a third.
     """
-    if platform.libc_ver()[0] == "glibc":
-        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
+    kept = _ALL_BLOCKS if protocol.input_side <= SMALL_SIDE else _GLIBCS_MOST
+    for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(option, kept)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cilbench.data.feed import Feed, batch_edges
+from cilbench.data.feed import Epoch, Feed, batch_edges
 from cilbench.engine.conditions import Conditions
 from cilbench.engine.costs import peak_bytes
 from cilbench.engine.device import seed_torch
@@ -42,7 +42,8 @@ class Trainer:
         self.rows = rows.repeat(2) if len(rows) == 1 else rows  # BatchNorm needs two: here, two views
         self.optimizer = make_optimizer(parameters, recipe)
         self.steps_per_epoch = len(batch_edges(len(self.rows), recipe.batch_size)) - 1
-        self.steps_done = self.peak_bytes = 0
+        self.steps_done = 0
+        self.peak_bytes: int | None = None
         # An early step that is like the rest: the first may compile, and an epoch's last may be short.
         self.measured_step = self.steps_per_epoch if recipe.epochs > 1 else int(self.steps_per_epoch > 2)
         self.compiled_loss = stage.loss
@@ -54,17 +55,20 @@ class Trainer:
 
     def steps(self) -> Iterator[dict[str, float] | None]:
         """Yields after each step: the epoch's mean losses if it has just ended."""
-        for epoch in range(self.steps_done // self.steps_per_epoch, self.recipe.epochs):
+        for batch in self.feed.epochs(self._epochs_left(), self.recipe.batch_size):
+            epoch = self.steps_done // self.steps_per_epoch
             for group in self.optimizer.param_groups:
                 group["lr"] = self.recipe.lr_at(epoch)
+            seed_torch(self.feed.device, *self.seed, self.steps_done)
+            (self.measure if self.steps_done == self.measured_step else self.step)(batch)
+            self.steps_done += 1
+            yield None if self.steps_done % self.steps_per_epoch else self._end_epoch(epoch)
+
+    def _epochs_left(self) -> Iterator[Epoch]:
+        first, skip = divmod(self.steps_done, self.steps_per_epoch)
+        for epoch in range(first, self.recipe.epochs):
             shuffle, augment = ([*self.seed, epoch, purpose] for purpose in (1, 2))
-            rows = np.random.default_rng(shuffle).permutation(self.rows)
-            skip = self.steps_done % self.steps_per_epoch
-            for batch in self.feed.augmented(rows, self.recipe.batch_size, augment, skip):
-                seed_torch(self.feed.device, *self.seed, self.steps_done)
-                (self.measure if self.steps_done == self.measured_step else self.step)(batch)
-                self.steps_done += 1
-                yield None if self.steps_done % self.steps_per_epoch else self._end_epoch(epoch)
+            yield Epoch(np.random.default_rng(shuffle).permutation(self.rows), augment, skip if epoch == first else 0)
 
     def step(self, batch: Batch) -> None:
         # An epoch's odd last batch does not repay a compilation of its own.
@@ -79,7 +83,8 @@ class Trainer:
         """A step, whose peak of memory is noted with the batch and the optimiser's state."""
         states = [value for state in self.optimizer.state.values() for value in state.values()]
         held = sum(tensor.nbytes for tensor in (*batch, *states) if isinstance(tensor, Tensor))
-        self.peak_bytes = held + peak_bytes(lambda: self.step(batch), self.feed.device)
+        peak = peak_bytes(lambda: self.step(batch), self.feed.device)
+        self.peak_bytes = None if peak is None else held + peak
 
     def _end_epoch(self, epoch: int) -> dict[str, float]:
         """The epoch's only read from the device."""

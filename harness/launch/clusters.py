@@ -35,7 +35,9 @@ def on_ray(jobs: Sequence[Job], experiment: Experiment) -> list[Record]:
         if gpus and not ray.cluster_resources().get("GPU"):
             log.warning("the Ray cluster has no GPU yet; the runs wait for one")
         code = {"env_vars": {"PYTHONPATH": workers_path(experiment.folder)}}
-        remote = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_RETRIES, runtime_env=code)(_work_until_stopped)
+        most = max(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"])
+        cores = min(_CORES_PER_GPU, most) if gpus else 1  # large images are cropped on the host
+        remote = ray.remote(num_cpus=cores, num_gpus=gpus, max_retries=_RETRIES, runtime_env=code)(_work_until_stopped)
         limit = experiment.jobs or len(jobs)
         handles: list[Any] = []
         for job in jobs:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
+import torch
 from filelock import Timeout
 
 from cilbench.launch.clusters import on_ray, on_slurm
@@ -39,11 +40,24 @@ def executor_for(plans: Sequence[Plan]) -> Executor:
 
 
 def in_this_process(jobs: Sequence[Job], experiment: Experiment) -> list[Record]:
-    records, taken = [], []
-    for job in jobs:
+    records, taken = list[Record](), list[Job]()
+    for at, job in enumerate(jobs):
+        if _gpu_is_lost(records, job):
+            log.warning("an error has left this process without its GPU, so each further run gets a process of its own")
+            return records + in_processes([*jobs[at:], *taken], experiment)
         try:
             records.append(execute(job, allow_bar=True, wait=False))
         except Timeout:
             log.info("another command is running %s", job.setup.label)
             taken.append(job)
     return records + [execute(job, allow_bar=True) for job in taken]
+
+
+def _gpu_is_lost(records: Sequence[Record], job: Job) -> bool:
+    """After a device-side assert, every CUDA call in the process fails."""
+    if job.device == "cuda" and any(record.status == "failed" for record in records):
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+    return False

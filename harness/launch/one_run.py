@@ -2,8 +2,9 @@
 
 import logging
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +34,8 @@ from cilbench.reuse.frozen_features import FrozenFeatures
 from cilbench.reuse.methods import explained, load_method
 
 log = logging.getLogger(__name__)
+
+Measured = TypeVar("Measured")
 
 
 def execute(job: Job, allow_bar: bool = False, wait: bool = True) -> Record:
@@ -73,8 +76,8 @@ def _learn(job: Job, allow_bar: bool) -> Record:
         record = _begin(job, describe_environment(conditions), continues=saved is not None)
         loop = _make_loop(job, conditions)
         # Weights that were begun under other arithmetic are not what the key would say that they are.
-        is_shared = job.first_task and not record.earlier_environments
-        key = is_shared and first_task_key(job.first_task or "", loop.method, arithmetic(record.environment))
+        planned = None if record.earlier_environments else job.first_task
+        key = planned and first_task_key(planned, loop.method, arithmetic(record.environment))
         logbook = Logbook(loop, setup, folder, progress, saved)
         del saved
         with logbook.checkpoints.catching_signals():
@@ -82,8 +85,10 @@ def _learn(job: Job, allow_bar: bool) -> Record:
                 _share_first_task(loop, logbook, job.out / FIRST_TASKS_FOLDER / f"{key}.pt", job.is_forced)
             loop.run(logbook)
             _save_outputs(loop, folder)
-            uses_backbone = uses_protocols_backbone(loop.method, loop.train)
-            flops = flops_per_image(loop.method, loop.train, loop.class_means)
+            uses_backbone = _if_possible(
+                "use of the backbone", lambda: uses_protocols_backbone(loop.method, loop.train)
+            )
+            flops = _if_possible("FLOPs", lambda: flops_per_image(loop.method, loop.train, loop.class_means))
             record = record.finished(loop.history.tasks, uses_backbone, flops)
             record.save(folder)  # last: once it says finished, everything beside it is whole
             (folder / folders.CHECKPOINT).unlink(missing_ok=True)
@@ -134,6 +139,15 @@ def _share_first_task(loop: TaskLoop, logbook: Logbook, path: Path, is_forced: b
         loop.run_stages(logbook)
         if unsaved_state(loop.method) == before:
             save_tensors(path, loop.state_dict() | {"journal": read_journal(logbook.folder)})
+
+
+def _if_possible(what: str, measure: Callable[[], Measured]) -> Measured | None:
+    """Hooks and counters do not work on every network, which is no reason to lose a finished run."""
+    try:
+        return measure()
+    except Exception as error:
+        log.warning("the method's %s could not be measured: %s", what, explained(error))
+        return None
 
 
 def _save_outputs(loop: TaskLoop, folder: Path) -> None:

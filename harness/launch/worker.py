@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 
-from cilbench.engine.process import keep_freed_memory
+from cilbench.engine.process import own_the_process
 from cilbench.launch.one_run import execute
 from cilbench.messages import show_messages
 from cilbench.planning.job import Job
@@ -15,8 +15,7 @@ from cilbench.records.record import Record
 
 def work(job: Job) -> Record:
     show_messages()
-    if job.device == "cpu":
-        keep_freed_memory()
+    own_the_process()
     return execute(job)
 
 

@@ -202,7 +202,9 @@ class Record(Value):
     def seconds(self) -> float:
         return sum(task.seconds for task in self.tasks)
 
-    def finished(self, tasks: list[TaskResult], uses_backbone: bool = True, flops: int | None = None) -> "Record":
+    def finished(
+        self, tasks: list[TaskResult], uses_backbone: bool | None = None, flops: int | None = None
+    ) -> "Record":
         summary = summarise(headline_curve(self.setup, tasks))
         results = {"tasks": tuple(tasks), "summary": summary, "uses_backbone": uses_backbone, "flops": flops}
         return self.model_copy(update={"status": "finished", **results})

@@ -63,7 +63,8 @@ def _number(row: dict[str, str], name: str, unit: str, most: float) -> float | N
     if text.lower() in _NO_VALUE:
         return None
     # A comma is a decimal mark unless three digits follow it, when it could as well mark thousands.
-    found = re.fullmatch(rf"\+?(\d+\.?\d*|\.\d+|\d+,(?!\d{{3}}\b)\d+)\s*{unit}?", text)
-    if not found or float(found[1].replace(",", ".")) > most:
+    found = re.fullmatch(rf"\+?(\d+\.?\d*|\.\d+|\d+,(?!\d{{3}}\b)\d+)([eE][+-]?\d\d?)?\s*{unit}?", text)
+    value = found and float(found[1].replace(",", ".") + (found[2] or ""))
+    if value is None or value > most:
         raise UsageError(f"{name} is '{text}', not one number from 0 to {most:,} (in {unit})")
-    return float(found[1].replace(",", "."))
+    return value

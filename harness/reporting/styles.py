@@ -69,7 +69,7 @@ class Page:
         labels = [textwrap.fill(label, 52) for _, label in entries]
         columns = columns if max(map(len, labels), default=0) <= 24 else 1
         lines = -(-sum(1 + label.count("\n") for label in labels) // columns)
-        below, above = 0.42 + _LINE * lines + 0.06 * bool(lines), 0.12 + _LINE * len(self.title)
+        below, above = 0.42 + _LINE * lines + 0.06 * bool(lines), 0.08 + 0.165 * len(self.title)
         total = below + self.height + above
         self.figure.set_size_inches(_WIDTH, total)
         self.axes.set_position(
