@@ -8,11 +8,9 @@ from contextlib import ExitStack, contextmanager
 import torch
 from threadpoolctl import threadpool_limits
 
-from cilbench.protocols.datasets import SMALL_SIDE
 from cilbench.protocols.protocol import Protocol
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_ALL_BLOCKS, _GLIBCS_MOST = 2**31 - 1, 2**25
 _is_ours = False
 
 
@@ -20,7 +18,7 @@ _is_ours = False
 def running_on(device: torch.device, protocol: Protocol) -> Iterator[None]:
     """Sets the process up for a run, and leaves it as it was unless it is ours."""
     if _is_ours and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        _tune_allocator(protocol)
+        _keep_freed_memory()
     with ExitStack() as settings:
         settings.enter_context(torch.random.fork_rng([torch.cuda.current_device()] if device.type == "cuda" else []))
         settings.enter_context(torch.enable_grad())
@@ -38,11 +36,7 @@ def own_the_process() -> None:
     _is_ours = True
 
 
-def _tune_allocator(protocol: Protocol) -> None:
-    """By default glibc hands every large freed block back, and the kernel then zeroes each activation afresh.
-
-    Keeping them is faster, but with large images it raises the peak by a third.
-    """
-    kept = _ALL_BLOCKS if protocol.input_side <= SMALL_SIDE else _GLIBCS_MOST
+def _keep_freed_memory() -> None:
+    """By default glibc hands every large freed block back, and the kernel then zeroes each activation afresh."""
     for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-        ctypes.CDLL(None).mallopt(option, kept)
+        ctypes.CDLL(None).mallopt(option, 2**31 - 1)
