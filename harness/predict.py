@@ -80,7 +80,9 @@ def load(run: str | Path, trust_code: bool = False) -> Classifier:
         raise UsageError(f"{folder} holds no model yet: the run is {record.status}")
     stored = load_tensors(folder / folders.MODEL)
     if stored is None:
-        raise UsageError(f"{folder} holds no usable {folders.MODEL}; this makes it again: {rebuilding_command(folder)}")
+        raise UsageError(
+            f"{folder} holds no usable {folders.MODEL}; this makes it again: {rebuilding_command(folder, record)}"
+        )
     setup, network = record.setup, None
     if own := setup.protocol.own_backbone:
         _need_trust(trust_code, folder / folders.BACKBONE_CODE)

@@ -138,3 +138,18 @@ def test_a_method_has_one_colour_and_marker_in_every_figure(after_a_study):
                 )
     assert [len(own) for own in looks.values()] == [1] * 4
     assert len(set.union(*looks.values())) == 4
+
+
+def test_classes_of_one_name_in_two_files_are_two_methods(cli, tiny):
+    versions = {}
+    for number, method in enumerate(("replay", "my code/v1.py:Replay", "my code/v2.py:Replay")):
+        Path("my code").mkdir(exist_ok=True)
+        Path(f"my code/v{number}.py").write_text(
+            f"from cilbench.methods import replay\nclass Replay(replay.Replay): n = {number}"
+        )
+        (row,) = cli(f"run --protocol custom_b0_inc3 {QUICK} --format json --data {tiny} --methods", method).rows
+        versions[method] = row["version"]
+    assert {row["version"] for row in cli("table --format json").rows} == {*versions.values()}
+    assert [row["version"] for row in cli("table --methods v1.py:Replay --format json").rows] == [
+        versions["my code/v1.py:Replay"]
+    ]

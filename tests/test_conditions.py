@@ -21,7 +21,7 @@ from widths import WIDTH
 class Net(nn.Sequential):
     last_stage = "1"
     def __init__(self):
-        super().__init__(nn.Conv2d(3, 4, 3), nn.Conv2d(4, WIDTH, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        super().__init__(nn.LazyConv2d(4, 3), nn.Conv2d(4, WIDTH, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 class Maps(nn.Identity):
     pass
@@ -48,6 +48,7 @@ def only_record():
         "\ufeffeel\r\nbee fly \r\n\r\nant\r\ndog\r\ncat",
         "[4, 1, 0, 3, 2]",
         "4 1 0 3 2",
+        "4.000e+00\n1.000e+00\n0.000e+00\n3.000e+00\n2.000e+00",
         "eel, bee fly, ant, dog, cat",
     ],
 )
@@ -100,6 +101,7 @@ def test_a_named_dataset_at_another_side_is_charged_at_that(cli):
     ("text", "options", "message"),
     [
         ("ant\ncta", "--classes list.txt", "did you mean 'cat'?"),
+        ("cat, dgo\nant, eel", "--classes list.txt", "did you mean 'dog'?"),
         ("0\n5", "--classes list.txt", "there is no class 5"),
         ("ant\nant", "--classes list.txt", "lists 'ant' 2 times"),
         ("", "--classes list.txt", "lists no classes"),

@@ -180,3 +180,103 @@ def test_a_few_images_in_both_splits_are_named_and_recorded(cli):
     assert "test data/test/n 00/copy.bmp is training data/train/n 01/007.png" in result.err
     assert "data: train and test folders of classes, 12 classes, 60 training and 37 test images" in result.err
     assert '"in_both":1' in next(Path("results").glob("runs/*/*/record.json")).read_text()
+
+
+def listed_as(name, line, header=None):
+    return lambda root: in_lists("images/{name}", name, line, header)(root, DATA, NAMES)
+
+
+def folders_beside(*others, files=()):
+    def make(root):
+        write_folders(root, DATA, NAMES)
+        for other in others:
+            shutil.copytree(root / "test", root / other)
+        for name, lines in files:
+            write(root / name, lines)
+        return root
+
+    return make
+
+
+def npz_of(**changes):
+    def make(root):
+        root.mkdir()
+        np.savez(root / "data.npz", **{key: value for key, value in (DATA | changes).items() if value is not None})
+        return root / "data.npz"
+
+    return make
+
+
+def one_list(place, header, line):
+    def make(root):
+        listed = tree(root, DATA, NAMES, place)
+        lines = [line.format(path=path, name=NAMES[y], split=split) for split in listed for path, y in listed[split]]
+        return write(root / "all.csv", [header, *lines])
+
+    return make
+
+
+def trainval(root):
+    (listed_as("meta/{split}.txt", "{path} {label}")(root) / "meta/train.txt").rename(root / "meta/trainval.txt")
+    return root
+
+
+UNSPLIT = {"x_train": None, "y_train": None, "x": DATA["x_train"], "y": DATA["y_train"]}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        listed_as("{split}.csv", "{path},{name}"),
+        listed_as("{split}.csv", "{path},{name}", "image_path,species"),
+        listed_as("{split}.txt", "/{path} F/A-{label}", "path label"),
+        trainval,
+        folders_beside(*"abcdefg"),
+        folders_beside("test_hard", "train_aug"),
+        folders_beside(files=[("broken.npz", ["?"]), ("mistakes.csv", ["path,label", "test/n 00/000.png,n 00"])]),
+        npz_of(**UNSPLIT),
+        npz_of(class_names=np.array([f"é{number}".encode() for number in range(12)])),
+        one_list("{name}/{split}", "path,label", "{path},{name}"),
+        one_list("{name}", "filepaths,labels,data set", "{path},{name},{split}"),
+    ],
+)
+def test_other_ways_to_give_a_split(cli, make):
+    row = found(cli, make(Path("data")))
+    assert (len(row["classes"]), row["train"], row["test"]) == (12, 60, 36)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (listed_as("{split}.jsonl", '["{path}", {label}]'), "lists one split"),
+        (listed_as("{split}.txt", "{path} {label} 0"), "is more than a label"),
+        (npz_of(**UNSPLIT, x_test=None, y_test=None, split=np.zeros(60)), "gives its split in 'split'"),
+        (npz_of(classes=np.array(NAMES).repeat(5)), "repeats its class names"),
+        (one_list("{name}", "path,label,is_train", "{path},{name},1"), "marks its split with a flag"),
+    ],
+)
+def test_a_split_or_label_that_cannot_be_read_is_not_passed_over(cli, make, message):
+    assert message in refusal(cli, make(Path("data")))
+
+
+def test_lists_beside_a_folder_of_classes_do_not_replace_it_silently(cli):
+    listed_as("{split}.txt", "{stem}.png {label}")(Path("other"))
+    shutil.copytree("other/images", "mine")
+    assert found(cli, "mine")["layout"] == "one folder of classes"
+    write(
+        Path("mine/checked.csv"), ["path,label", *(f"{NAMES[y]}/{file},{y}" for _, y, file in rows(DATA, "train")[:10])]
+    )
+    assert "can be read in two ways" in refusal(cli, "mine")
+
+
+def test_classes_that_sound_like_splits(cli):
+    names = ["bus", "test_tube", "train"]
+    assert found(cli, write_folders("data", arrays([5] * 3), names) / "train")["classes"] == names
+
+
+def test_parquet_shards_are_neither_mixed_nor_missing(cli):
+    shards = NAMED["hub"](Path("hub"), DATA, NAMES) / "data"
+    shutil.copy(shards / "validation-00001-of-00002.parquet", shards / "validation_corrupted.parquet")
+    assert found(cli, "hub")["test"] == 36
+    (shards / "train-00000-of-00002.parquet").unlink()
+    assert "is one of 2 shards, and 1 are there" in refusal(cli, "hub")

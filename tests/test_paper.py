@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -81,6 +82,18 @@ def test_a_paper_trains_what_it_lists_once_and_writes_every_part(cli):
     assert (study.out, len(outcomes("results"))) == ((folder / "exemplars.csv").read_text(), 11)
 
 
+def test_two_rows_of_the_same_run_both_appear(cli):
+    rows = '[{ method = "replay", title = "Baseline" }, { method = "replay", epc = 20, title = "20" }, "mine.py:Mine"]'
+    table = f'[[table]]\nname = "t"\nrows = {rows}\nversus = "mine.py:Mine"\nrename = {{ "mine.py:Mine" = "Ours" }}'
+    Path("draft/ours.toml").write_text(PAPER.partition("[set")[0] + table)
+    cli("paper draft/ours.toml --device cpu")
+    assert [row["label"] for row in json.loads(Path("results/papers/ours/t.json").read_text())] == [
+        "Baseline",
+        "20",
+        "Ours",
+    ]
+
+
 def test_a_failed_run_leaves_no_table_with_a_row_missing(cli):
     Path("draft/mine.py").write_text(
         "from cilbench.methods.replay import Replay\nclass Mine(Replay):\n def loss(s, b): 1 / 0"
@@ -99,6 +112,8 @@ def test_a_failed_run_leaves_no_table_with_a_row_missing(cli):
         ("epc = 2, title", "ecp = 2, title", "line 13, table 1: unknown key 'ecp'"),
         ("{ replay =", "{ icarl =", "line 14, table 1: unknown method to rename 'icarl'"),
         ('"avg", "mb"', '"avg", "mbs"', "line 15, table 1: unknown column 'mbs'"),
+        ("Ours {few} β", "ER", "line 13, table 1: two rows have the title 'ER'"),
+        ('"mine.py:Mine"]', '"create"]\nversus = "create"', "line 14, table 1: versus needs one row"),
         ("others.csv", "gone.csv", "table 1: cannot read draft/gone.csv"),
         ("epc = [4, 2]", "epc = [4, 0]", "line 22, table 2: epc = 0"),
         ('name = "budget"', 'name = "main"', "line 25, table 3: the name 'main' is taken"),

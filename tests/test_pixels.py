@@ -93,6 +93,11 @@ def test_ink_on_a_transparent_image_is_visible(mode, ink, paper):
         np.testing.assert_array_equal(decode(stored, 4, None)[..., 1], np.where(np.eye(4), ink, paper))
 
 
+def test_a_mask_of_ones_and_zeros_hides_no_picture():
+    pixels = np.dstack([CLEAN["x_train"][0], np.tri(8, dtype=np.uint8)])
+    np.testing.assert_array_equal(decode(pixels, 8, None)[-1], CLEAN["x_train"][0, -1])
+
+
 def test_images_keep_their_own_size_and_an_odd_one_takes_the_usual(cli):
     assert found(cli, saved(arrays([3] * 2, side=96)))["side"] == 96
     cli(f"run --methods replay --protocol custom_b0_inc1 {QUICK} --data data.npz")

@@ -187,3 +187,14 @@ def test_checkpoints_wait_a_hundred_times_their_cost(monkeypatch):
         clock[0] += 1
         saver.offer(dict)
     assert saves == [5, 207, 409]
+
+
+def test_what_a_method_freezes_between_stages_stays_frozen_after_a_stop(cli, tiny, monkeypatch):
+    Path("mine.py").write_text(
+        "from cilbench.methods.replay import Replay\nclass Mine(Replay):\n"
+        "    def finish(self, task): self.backbone.requires_grad_(False)"
+    )
+    cli(grid("mine.py:Mine", tiny, "unbroken", 0.03))
+    stop_at_every(2, monkeypatch)
+    assert any(cli(grid("mine.py:Mine", tiny, scale=0.03)).status == 0 for _ in range(40))
+    assert outcomes("results") == outcomes("unbroken")

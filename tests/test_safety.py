@@ -109,12 +109,14 @@ def test_a_damaged_journal_is_named_and_the_rest_are_sent(cli, tiny, tracked):
 
 
 def test_a_damaged_model_is_named_with_the_command_that_rebuilds_it(cli, tiny, tracked):
-    cli(command(tiny))
+    Path("mine.py").write_text(MINE.format("pass"))
+    cli(command(tiny, "mine.py:Mine"))
     before, model = outcomes("results"), only_run() / "model.pt"
     model.write_bytes(model.read_bytes()[:9999] + b"flip" + model.read_bytes()[10003:])
     with pytest.raises(cilbench.UsageError, match="--force"):
         cilbench.load(only_run())
-    advice = cli(command(tiny)).err.partition("rebuilds it: cilbench run")[2].splitlines()[0]
+    advice = cli(command(tiny, "mine.py:Mine")).err.partition("rebuilds it: cilbench run")[2].splitlines()[0]
+    Path("mine.py").write_text(MINE.format("edited = True"))
     assert cli("run --device cpu", *shlex.split(advice)).status == 0
     assert outcomes("results") == before
     assert len(mirrored()[1]) == 1

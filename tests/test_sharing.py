@@ -3,6 +3,7 @@
 import itertools
 import linecache
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -192,3 +193,56 @@ def test_a_class_whose_file_was_edited_after_its_import_is_not_labelled_as_the_n
     shared(stale)
     shared(runpy.run_path("script.py")["Mine"])
     assert len({weights for *_, weights in outcomes("results").values()}) == 2
+
+
+PLAIN = OUTSIDE.format(helper="x", extra="SMOOTHING = smoothing(self)").replace("from x import SMOOTHING", "%s")
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "import functools\ndef times(factor, f):\n    @functools.wraps(f)\n    def scaled(m): return factor * f(m)\n"
+        "    return scaled\ndef one(m): return 1\nsmoothing = times(VALUE, one)",
+        "import torch\n@torch.no_grad()\ndef smoothing(m): return VALUE",
+        "import functools\n@functools.cache\ndef smoothing(m): return VALUE",
+        "import typing, cilbench.methods as m\nclass C(m.MethodConfig):\n    T: typing.ClassVar[float] = VALUE\n"
+        "def smoothing(m): return C.T",
+        "import dataclasses\n@dataclasses.dataclass\nclass O:\n    t: float = VALUE\ndef smoothing(m): return O().t",
+        "import typing\nclass O(typing.NamedTuple):\n    t: float = VALUE\ndef smoothing(m): return O().t",
+        "class O:\n    tunable = VALUE\ndef smoothing(m): return O.tunable",
+    ],
+)
+def test_a_notebooks_change_is_seen_wherever_it_lies(shared, cell, definition):
+    for value in ("0.1", "0.1", "0.3"):
+        shared(cell(PLAIN % definition.replace("VALUE", value)))
+    assert len(outcomes("results")) == len({final for *_, final in outcomes("results").values()}) == 2
+
+
+def test_an_attribute_that_is_only_called_tunable_is_code(shared):
+    for value in (0.1, 0.3):
+        Path("mine.py").write_text(
+            PLAIN % f"class O(object):\n    tunable = {value}\ndef smoothing(m): return O.tunable"
+        )
+        shared("mine.py:Mine")
+    assert len(outcomes("results")) == 2
+
+
+def test_a_helper_that_turns_up_late_is_refused(shared, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("lib").mkdir()
+    Path("lib/late_helper.py").write_text("VALUE = 0.1")
+    Path("mine.py").write_text(
+        PLAIN % "def smoothing(m):\n    import sys; sys.path.insert(0, 'lib'); import late_helper"
+    )
+    with pytest.raises(cilbench.Failure, match="import it at the top"):
+        shared("mine.py:Mine")
+
+
+def test_state_inside_a_plain_object_is_never_shared(shared):
+    extra = "self.meter.seen = 1"
+    source = OUTSIDE.format(helper="x", extra=extra).replace(
+        "from x import SMOOTHING", "SMOOTHING = 0\nclass Meter: pass"
+    )
+    Path("mine.py").write_text(source + "    def build(self):\n        super().build()\n        self.meter = Meter()")
+    assert not shared("mine.py:Mine")
+    assert not shared("mine.py:Mine", epc=2)

@@ -73,9 +73,10 @@ def _rgb(stored: Image.Image) -> Image.Image:
 
 
 def _flattened(image: Image.Image) -> Image.Image:
-    """On white, or on black if all that shows is light. An alpha that is the same everywhere hides no picture."""
+    """On white, or on black if what shows is mostly white. An alpha that is the same everywhere hides no picture."""
     alpha = np.asarray(image.getchannel("A"))
     if alpha.min() == alpha.max():
         return image.convert("RGB")
-    is_light = np.asarray(image.convert("L"))[alpha > alpha.max() // 2].min() > 200
+    is_light = np.median(np.asarray(image.convert("L"))[alpha > alpha.max() // 2]) > 200
+    image.putalpha(Image.fromarray(np.rint(alpha * (255 / alpha.max())).astype(np.uint8)))  # a mask may be 0 and 1
     return Image.alpha_composite(Image.new("RGBA", image.size, "black" if is_light else "white"), image).convert("RGB")

@@ -45,7 +45,9 @@ def grow(method: Method[Any], task: Task, conditions: Conditions) -> None:
 
 def _protocols_backbone(protocol: Protocol, weights: Path | None, network: Network | None) -> Backbone:
     own = protocol.own_backbone
-    backbone = wrapped(network, own.dim) if network and own else make_backbone(protocol.backbone, protocol.side)
+    backbone = (
+        wrapped(network, own.dim, protocol.side) if network and own else make_backbone(protocol.backbone, protocol.side)
+    )
     backbone.is_protocols = True
     if weights:
         backbone.layers.load_state_dict(torch.load(weights, weights_only=True))

@@ -18,7 +18,7 @@ from cilbench.engine.evaluation import evaluate, feature_sample
 from cilbench.engine.exemplars import Exemplars
 from cilbench.engine.growth import grow
 from cilbench.engine.history import History, StageUnderWay
-from cilbench.engine.modes import training
+from cilbench.engine.modes import freeze_only, frozen_names, training
 from cilbench.engine.passes import Features, extract, fit
 from cilbench.engine.training import Trainer
 from cilbench.methods import Fit, Method, Train
@@ -50,6 +50,8 @@ class TaskLoop:
         self.feature_sample: dict[str, np.ndarray] = {}
         self.history = History()
         self._trainer: Trainer | None = None
+        self._frozen: list[str] = []
+        """What the method had frozen itself when the stage under way began."""
         grow(method, self.tasks[0], conditions)
 
     def run(self, watcher: Watcher) -> None:
@@ -81,6 +83,7 @@ class TaskLoop:
             history.current = None
 
     def _train(self, stage: Train, now: StageUnderWay, seed: tuple[int, ...], start: float, watcher: Watcher) -> None:
+        self._frozen = frozen_names(self.method)
         with training(self.method, stage) as parameters:
             trainer = Trainer(parameters, stage, self.train, now.rows, seed, self.conditions)
             if now.trainer:
@@ -136,10 +139,17 @@ class TaskLoop:
         if self.history.current and self._trainer:
             self.history.current.trainer = self._trainer.state_dict()
         exemplars = [rows.tolist() for rows in self.exemplars.rows]
-        return {"method": self.method.state_dict(), "exemplars": exemplars, **self.history.state_dict()}
+        frozen = self._frozen if self._trainer else frozen_names(self.method)
+        return {
+            "method": self.method.state_dict(),
+            "frozen": frozen,
+            "exemplars": exemplars,
+            **self.history.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.history = History.from_state_dict(state)
         self._catch_up()
         self.method.load_state_dict(state["method"])
+        freeze_only(self.method, state["frozen"])
         self.exemplars.rows = [np.array(rows, dtype=int) for rows in state["exemplars"]]

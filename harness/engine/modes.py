@@ -14,6 +14,16 @@ def tracks_statistics(module: nn.Module) -> bool:
     return hasattr(module, "track_running_stats")
 
 
+def frozen_names(method: nn.Module) -> list[str]:
+    return [name for name, parameter in method.named_parameters() if not parameter.requires_grad]
+
+
+def freeze_only(method: nn.Module, names: Iterable[str]) -> None:
+    frozen = set(names)
+    for name, parameter in method.named_parameters():
+        parameter.requires_grad_(name not in frozen)
+
+
 @contextmanager
 def training(method: nn.Module, stage: Train) -> Iterator[list[nn.Parameter]]:
     """Freezes for a while all that the stage does not name, and gives what it trains."""

@@ -27,12 +27,12 @@ def finished_earlier(jobs: Sequence[Job]) -> dict[str, Record]:
     by_key = {job.setup.key: job for job in jobs}
     titles = {(job.setup.method.name, job.setup.method.code): job.setup.method.title for job in jobs}
     found, other_versions, namesakes = {}, {}, _namesakes(jobs)
-    newest = {record.setup.method.name: record for _, record in sorted(namesakes, key=lambda pair: pair[1].last_wanted)}
+    newest = {record.lineage: record for _, record in sorted(namesakes, key=lambda pair: pair[1].last_wanted)}
     for folder, record in namesakes:
         setup, method = record.setup, record.setup.method
         if (asked := by_key.get(setup.key)) and folder == asked.folder:
-            _check_model(folder)
-            if newest[method.name].setup.method.code != method.code:  # an edit was undone, and tables must follow
+            _check_model(folder, record)
+            if newest[record.lineage].setup.method.code != method.code:  # an edit was undone, and tables must follow
                 (record := record.model_copy(update={"asked_again": now()})).save(folder)
             found[setup.key] = _relabelled(record, asked)
         elif titles.get((method.name, method.code), method.title) != method.title:  # a row of a table has one title
@@ -51,8 +51,13 @@ def finished_earlier(jobs: Sequence[Job]) -> dict[str, Record]:
     return found
 
 
-def rebuilding_command(folder: Path) -> str:
+def rebuilding_command(folder: Path, record: Record) -> str:
+    """With the run's own copies of outside code, since the originals may have been edited."""
     words = ["cilbench", "run", "--config", folder / folders.CONFIG, "--out", folder.absolute().parents[2], "--force"]
+    if record.lineage[1] and (entry := record.setup.method.entry):
+        words += ["--methods", folder / folders.CODE / entry.replace(":", ".py:")]
+    if own := record.setup.protocol.own_backbone:
+        words += ["--backbone", folder / folders.BACKBONE_CODE / own.entry.replace(":", ".py:")]
     return shlex.join(map(str, words))
 
 
@@ -81,13 +86,15 @@ def _relabelled(record: Record, job: Job) -> Record:
     return record
 
 
-def _check_model(folder: Path) -> None:
+def _check_model(folder: Path, record: Record) -> None:
     """Reading every model through would slow each command, so only one that changed after its run is read."""
     model = folder / folders.MODEL
     was_touched = model.is_file() and model.stat().st_mtime_ns > (folder / folders.RECORD).stat().st_mtime_ns
     if was_touched and damage(model):
         log.warning(
-            "%s is damaged; the run's figures stand, and this rebuilds it: %s", model, rebuilding_command(folder)
+            "%s is damaged; the run's figures stand, and this rebuilds it: %s",
+            model,
+            rebuilding_command(folder, record),
         )
 
 

@@ -50,5 +50,5 @@ def _find(name: str, known: Sequence[Path], out: Path) -> Path:
     ]
     if len(found) != 1:
         problem = f"names {len(found)} runs" if found else "is not the id of a run"
-        raise UsageError(f"'{name}' {problem} in {out}; `cilbench runs` lists them")
+        raise UsageError(f"'{name}' {problem} in {out}; `cilbench runs` lists them, and --out names another folder")
     return found[0]

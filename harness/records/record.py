@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
@@ -181,6 +182,12 @@ class Record(Value):
     @property
     def footprint(self) -> Footprint:
         return self.tasks[-1].footprint
+
+    @property
+    def lineage(self) -> tuple[str, str]:
+        """What the versions of one method have in common: its name, and for one from a file `file.py:Class`."""
+        found = re.search(r"--methods '?(?:.*?[/\\])??([^/\\]+?\.py:\w+)'? --protocol", self.command)
+        return self.setup.method.name, found[1] if found else ""
 
     @property
     def last_wanted(self) -> str:

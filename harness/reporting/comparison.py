@@ -46,7 +46,9 @@ def comparison_table(
     for figure in quoted:
         place = list(sources).index(figure.source) + 1
         label = f"{figure.title}†" + f" [{place}]" * (len(sources) > 1) + _variant(figure, quoted)
-        _rows_for(figure, blocks, rank_quoted)[label] = _quoted_row(figure)
+        row = _quoted_row(figure)
+        if _rows_for(figure, blocks, rank_quoted).setdefault(label, row) != row:
+            raise UsageError(f"two quoted rows on {figure.protocol} would both be called {label}")
         labels += [label] * (label not in labels)
 
     shown = [_cells(rows, columns, compared, len(seeds) > 1, rank_quoted) for _, rows in blocks]

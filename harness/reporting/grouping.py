@@ -89,7 +89,9 @@ def arenas(records: Sequence[Record]) -> list[Arena]:
     """In the order in which the records bring them up."""
     all_series = [
         series
-        for equal in grouped(records, lambda record: digest(record.setup.conditions())).values()
+        for equal in grouped(
+            records, lambda record: digest(record.setup.conditions(), vars(record).get("row_title"))
+        ).values()
         for series in _by_class_order(list({record.setup.seeds: record for record in equal}.values()))
     ]
     found = [_arena(series) for series in grouped(all_series, _shared_conditions).values()]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from cilbench.protocols.errors import UsageError, unknown
 from cilbench.protocols.published import Published, published_figures
 from cilbench.protocols.schedule import Schedule
 from cilbench.records.record import Record, Setup, finished_records
-from cilbench.reporting.grouping import grouped
 from cilbench.reporting.quoted import read_quoted
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def select(out: Path, choice: Choice) -> tuple[list[Record], list[Published]]:
     figures = in_order(figures, lambda figure: (figure.protocol, figure.method))
     if not records and not figures:
         raise UsageError(f"no results in {out} for those methods on those protocols")
-    records = meeting(records, choice.where)
+    records = meeting(_from_named_files(records, choice.methods, methods), choice.where)
     if not choice.all_versions and "version" not in choice.where:
         records = _newest_versions(records)
     if records and not protocols:
@@ -126,16 +126,22 @@ def _equal(value: object, wanted: object) -> bool:
 
 
 def _newest_versions(records: list[Record]) -> list[Record]:
-    by_method = grouped(records, lambda record: record.setup.method.name)
-    newest = {
-        name: max(own, key=lambda record: record.last_wanted).setup.method.code for name, own in by_method.items()
-    }
-    kept = [record for record in records if record.setup.method.code == newest[record.setup.method.name]]
-    if len(kept) < len(records):
-        names = [name for name, own in by_method.items() if any(each.setup.method.code != newest[name] for each in own)]
-        count = len(records) - len(kept)
-        log.warning("left out %d runs of older versions of %s; --all-versions shows them", count, ", ".join(names))
-    return kept
+    lineages = [record.lineage for record in records]
+    by_age = sorted(zip(lineages, records, strict=True), key=lambda pair: pair[1].last_wanted)
+    newest = {lineage: record.setup.method.code for lineage, record in by_age}
+    is_newest = [record.setup.method.code == newest[lineage] for lineage, record in zip(lineages, records, strict=True)]
+    if older := [name for (name, _), kept in zip(lineages, is_newest, strict=True) if not kept]:
+        names = ", ".join(dict.fromkeys(older))
+        log.warning("left out %d runs of older versions of %s; --all-versions shows them", len(older), names)
+    return list(compress(records, is_newest))
+
+
+def _from_named_files(records: list[Record], references: Sequence[str], names: Sequence[str]) -> list[Record]:
+    """Two files may each have a class of one name. A file that no run came from may be a renamed one."""
+    wanted = {(name, Path(reference).name) for name, reference in zip(names, references, strict=True)}
+    found = wanted & {record.lineage for record in records} if any(".py:" in each for each in references) else set()
+    by_file = {name for name, _ in found} - {name for name, _ in wanted - found}
+    return [record for record in records if record.setup.method.name not in by_file or record.lineage in found]
 
 
 def _method_name(reference: str, records: Sequence[Record]) -> str:
@@ -144,8 +150,8 @@ def _method_name(reference: str, records: Sequence[Record]) -> str:
     if not path.endswith(".py"):
         is_exact = any(record.setup.method.name == reference for record in records)
         return reference if is_exact else reference.lower()
-    spelt = f"{Path(path).name}:{class_name}"
-    return next((record.setup.method.name for record in records if f"{spelt} " in record.command), class_name.lower())
+    lineages = (record.lineage for record in records)
+    return next((name for name, file in lineages if file == Path(reference).name), class_name.lower())
 
 
 def _names(records: Sequence[Record], figures: Sequence[Published]) -> set[str]:

@@ -27,13 +27,15 @@ class FixedBackbone:
 
     def described(self, side: int) -> OwnBackbone:
         """Builds it once, to find its width and the weights that it may load for itself."""
+        problem = "cannot be made without arguments"
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
                 torch.default_generator.manual_seed(0)
                 network = self.network()().eval()
+                problem = f"cannot take {side} px images"
                 features = network(torch.zeros(2, 3, side, side))
         except Exception as error:
-            raise UsageError(f"the backbone {self.entry} cannot take {side} px images: {explained(error)}") from error
+            raise UsageError(f"the backbone {self.entry} {problem}: {explained(error)}") from error
         if not isinstance(features, torch.Tensor) or features.ndim != 2 or len(features) != 2:
             found = tuple(features.shape) if isinstance(features, torch.Tensor) else type(features).__name__
             raise UsageError(f"the backbone {self.entry} must return images x features, and for 2 images gave {found}")

@@ -16,8 +16,6 @@ from cilbench.sources import OUR_FILES, SourceFile
 _DO_A_RUN = ("cilbench.data.", "cilbench.engine.", "cilbench.reuse.", "cilbench.launch.one_run")
 _NOT_FOLLOWED = ("cilbench", "cilbench.methods.parts.recipes")
 """The front door, and a file of default settings: the key holds those as values."""
-_DESCRIPTIONS = ("title", "tunable")
-"""Attributes of a class that no run reads."""
 
 
 def run_digest(modules: Iterable[str]) -> str:
@@ -65,7 +63,7 @@ def _outline(node: object) -> object:
     if not isinstance(node, ast.AST):
         return node
     fields = dict(ast.iter_fields(node))
-    if isinstance(node, ast.ClassDef):
+    if isinstance(node, ast.ClassDef) and node.bases:
         fields["body"] = [line for line in node.body if not _describes(line)]
     outlined = ((name, _outline(value)) for name, value in fields.items())
     return type(node).__name__, [(name, value) for name, value in outlined if value not in (None, [])]
@@ -76,8 +74,14 @@ def _does_nothing(line: object) -> bool:
 
 
 def _describes(line: ast.stmt) -> bool:
-    targets = line.targets if isinstance(line, ast.Assign) else [line.target] if isinstance(line, ast.AnnAssign) else []
-    return bool(targets) and all(isinstance(target, ast.Name) and target.id in _DESCRIPTIONS for target in targets)
+    """A method's `title = "..."` or `tunable = {...}`, which no run reads."""
+    match line:
+        case (
+            ast.Assign(targets=[ast.Name(id=name)], value=value) | ast.AnnAssign(target=ast.Name(id=name), value=value)
+        ):
+            is_text = isinstance(value, ast.Constant) and isinstance(value.value, str)
+            return (name == "title" and is_text) or (name == "tunable" and "Range(" in ast.unparse(line))
+    return False
 
 
 @cache
@@ -96,3 +100,8 @@ def imported_names(tree: ast.AST, package: str) -> Iterator[str]:
                 yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
             case ast.Call(args=[ast.Constant(value=str(name))]) if ast.unparse(node.func).endswith("import_module"):
                 yield name
+            case ast.Call(args=[ast.Constant(value=str(name)), anchor]) if ast.unparse(node.func).endswith(
+                "import_module"
+            ):
+                if start := anchor.value if isinstance(anchor, ast.Constant) else package:
+                    yield resolve_name(name, str(start))

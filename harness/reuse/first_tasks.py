@@ -5,8 +5,10 @@ declare the same `first_task`. What they share is a checkpoint taken after those
 """
 
 import re
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -51,6 +53,14 @@ def unsaved_state(method: nn.Module) -> dict[str, str]:
     values: dict[str, object] = {name: buffer for name, buffer in method.named_buffers() if name not in saved}
     for path, module in method.named_modules():
         values |= {f"{path}.{name}": value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
-    return {
-        name: tensor_digest(value) if isinstance(value, torch.Tensor) else repr(value) for name, value in values.items()
-    }
+    return {name: repr(_content(value)) for name, value in values.items()}
+
+
+def _content(value: object, depth: int = 6) -> object:
+    """An object's `repr` may be only its address."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return tensor_digest(value) if isinstance(value, torch.Tensor) else digest(value.tolist())
+    if isinstance(value, dict | list | tuple) and depth:
+        return [_content(each, depth - 1) for each in (value.items() if isinstance(value, dict) else value)]
+    is_plain_object = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, ModuleType)
+    return _content(vars(value), depth - 1) if is_plain_object and depth else value

@@ -5,6 +5,7 @@ import logging
 import traceback
 from functools import cached_property
 from importlib.metadata import entry_points
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -150,10 +151,11 @@ def _read(code: OutsideCode, module: str, folder: Path | None, origin: str) -> M
 
 
 def _class_in(module: ModuleType, class_name: str, origin: str) -> MethodType:
-    if not hasattr(module, class_name):
+    try:
+        return _checked(attrgetter(class_name)(module), f"{origin}:{class_name}")
+    except AttributeError:
         classes = [name for name, value in vars(module).items() if inspect.isclass(value) and issubclass(value, Method)]
-        raise unknown(f"class in {origin}:", class_name, classes)
-    return _checked(getattr(module, class_name), f"{origin}:{class_name}")
+        raise unknown(f"class in {origin}:", class_name, classes) from None
 
 
 def _checked(candidate: Any, origin: str) -> MethodType:

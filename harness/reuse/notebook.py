@@ -5,6 +5,7 @@ values by their content. Where that cannot be told, the class gets a version tha
 """
 
 import ast
+import dataclasses
 import hashlib
 import inspect
 import io
@@ -21,10 +22,11 @@ import torch
 from pydantic import BaseModel
 
 from cilbench.engine.tensors import tensor_digest
+from cilbench.methods import Method
 from cilbench.reuse.code import imported_names, outline
 from cilbench.reuse.outside import is_library_name, is_library_path
 
-_NOT_CODE = {"title", "tunable", "_abc_impl", "model_config"}
+_NOT_CODE = {"_abc_impl"}
 
 
 class Unreadable(Exception):
@@ -56,19 +58,26 @@ class ClassInMemory(pickle.Pickler):
             return [value.__func__]
         if isinstance(value, property | cached_property):
             return [value.fget if isinstance(value, property) else value.func]
-        if not isinstance(value, ModuleType | FunctionType | type) and not inspect.isfunction(_wrapped(value)):
-            return None
-        module = value.__name__ if isinstance(value, ModuleType) else value.__module__
-        name = getattr(value, "__qualname__", module)
-        if _is_library(module):
-            self.libraries.add(module)
-            return [module, name]
+        if isinstance(value, ModuleType | FunctionType | type):
+            return self._code(value)
+        wrapped = inspect.getattr_static(value, "__wrapped__", None) if callable(value) else None
+        return wrapped and [type(value), wrapped]  # a decorator's object, such as a cache
+
+    def _code(self, value: ModuleType | FunctionType | type) -> list[object]:
+        if isinstance(value, FunctionType):  # its own names may be those of a function that it wraps
+            module, name = value.__globals__.get("__name__", ""), value.__code__.co_qualname
+        else:
+            module, name = (value.__module__, value.__qualname__) if isinstance(value, type) else (value.__name__, "")
         if id(value) in self._seen:
             return [name]
         self._seen[id(value)] = value
-        if isinstance(value, ModuleType | type):
-            return [name, getattr(value, "__bases__", ()), _members(value)]
-        return self._function(inspect.unwrap(value))
+        if _is_library(module):
+            self.libraries.add(module)
+            is_authors_inside = isinstance(value, FunctionType) and not _is_library(value.__module__)
+            return [module, name, _enclosed(value) if isinstance(value, FunctionType) and is_authors_inside else None]
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        return [name, getattr(value, "__bases__", ()), _members(value)]
 
     def _function(self, function: FunctionType) -> list[object]:
         source = _source(function)
@@ -78,17 +87,16 @@ class ClassInMemory(pickle.Pickler):
             if not is_library_name(module):
                 raise Unreadable(f"{function.__qualname__} imports {module} inside itself")
             self.libraries.add(module)
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        scope = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
+        scope = function.__globals__ | _enclosed(function)
         local = {name for code in _nested(function.__code__) for name in code.co_varnames}
         local -= {name for code in _nested(function.__code__) for name in code.co_names}
         named = sorted(({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - local) & scope.keys())
         return [outline(source), function.__defaults__, function.__kwdefaults__, {name: scope[name] for name in named}]
 
 
-def _wrapped(value: object) -> object:
-    """The function behind a decorator's object, such as a cache."""
-    return inspect.getattr_static(value, "__wrapped__", None) if callable(value) else None
+def _enclosed(function: FunctionType) -> dict[str, object]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
 
 
 def _is_library(module: str | None) -> bool:
@@ -97,12 +105,30 @@ def _is_library(module: str | None) -> bool:
 
 
 def _members(owner: ModuleType | type) -> dict[str, object]:
-    def counts(name: str, value: object) -> bool:
-        is_special = name.startswith("__") or (isinstance(owner, type) and issubclass(owner, BaseModel))
-        is_function = isinstance(value, FunctionType | staticmethod | classmethod | property)
-        return name not in _NOT_CODE and (is_function or not is_special)
+    members = {name: value for name, value in sorted(vars(owner).items()) if name not in _NOT_CODE}
+    code = FunctionType | staticmethod | classmethod | property
+    functions = {name: value for name, value in members.items() if isinstance(value, code)}
+    if not isinstance(owner, type):
+        return {name: value for name, value in members.items() if not name.startswith("__")}
+    if issubclass(owner, BaseModel):  # its fields are settings, which the key holds
+        private = {name: (each.default, each.default_factory) for name, each in owner.__private_attributes__.items()}
+        return functions | private | {name: members.get(name) for name in sorted(owner.__class_vars__)}
+    values = {name: value for name, value in members.items() if not name.startswith("__")}
+    if issubclass(owner, Method):
+        values = {name: value for name, value in values.items() if name not in ("title", "tunable")}
+    if dataclasses.is_dataclass(owner):
+        values |= {
+            each.name: each.default_factory for each in dataclasses.fields(owner) if callable(each.default_factory)
+        }
+        values["fields"] = [each.name for each in dataclasses.fields(owner)]
+    if dataclasses.is_dataclass(owner) or issubclass(owner, tuple):  # Python has written some of their functions
+        functions = {name: value for name, value in functions.items() if not _is_generated(value)}
+    return values | functions
 
-    return {name: value for name, value in sorted(vars(owner).items()) if counts(name, value)}
+
+def _is_generated(member: object) -> bool:
+    code = getattr(inspect.unwrap(getattr(member, "__func__", member)), "__code__", None)  # type: ignore[arg-type]
+    return code is not None and code.co_filename == "<string>"
 
 
 def _source(function: FunctionType) -> str:

@@ -25,6 +25,7 @@ PREFIX = "cilbench_outside_"
 _LIBRARY_FOLDERS = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 _LIBRARIES = {"cilbench", "numpy", "pandas", "PIL", "pydantic", "scipy", "sklearn", "timm", "torch", "torchvision"}
 """Libraries wherever they are installed."""
+_ADVICE = "import it at the top of the file, so that it counts as part of the code"
 _numbers = count()
 
 
@@ -42,6 +43,7 @@ class OutsideCode:
         self.files = {file.module: file for file in files}
         self._prefix = f"{PREFIX}{next(_numbers)}__"
         self._finder: _Finder | None = None
+        self._libraries: set[str] = set()
 
     def load(self, module: str) -> ModuleType:
         """From the files at hand. What their code does to `sys.path` is undone."""
@@ -97,6 +99,7 @@ class OutsideCode:
         if level:
             name = importlib.util.resolve_name("." * level + name, globals["__package__"]).removeprefix(self._prefix)
         if not self._file(name):
+            self._refuse_if_unread(name)
             library = builtins.__import__(name, fromlist=fromlist)
             return _Importlib(self._import_module) if library is importlib else library
         module = self._module(name)
@@ -109,9 +112,20 @@ class OutsideCode:
         name = importlib.util.resolve_name(name, package).removeprefix(self._prefix)
         if self._file(name):
             return self._module(name)
-        if _Finder(None, "").find(name.partition(".")[0]):
-            raise ImportError(f"import '{name}' at the top of the method's file, so that it counts as part of its code")
-        return importlib.import_module(name)
+        self._refuse_if_unread(name)
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            error.msg += f"; if it is yours, {_ADVICE}"
+            raise
+
+    def _refuse_if_unread(self, name: str) -> None:
+        """A file of the author's that turns up only now is not in the hash of the code."""
+        top = name.partition(".")[0]
+        if top not in self.files and not self._finder and top not in self._libraries:
+            if _Finder(None, "").find(top):
+                raise ImportError(f"'{name}' was not found when the command began: {_ADVICE}")
+            self._libraries.add(top)
 
 
 class _Importlib:

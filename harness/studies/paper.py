@@ -10,7 +10,7 @@ from typing import Any
 
 from cilbench.files import write_text
 from cilbench.launch.grid import raise_failures, run_plans
-from cilbench.planning.options import MEMORY_OPTIONS, Experiment, assignments, listed, overlaid
+from cilbench.planning.options import MEMORY_OPTIONS, Experiment, assignments, listed, overlaid, relative_to
 from cilbench.planning.plans import Plan, Reads, make_plans
 from cilbench.planning.repeating import conditions
 from cilbench.protocols.datasets import CUSTOM, DATASETS
@@ -58,11 +58,21 @@ class Paper:
         self.parts = []
         for part, place in file.parts:
             with place.named():
-                self.parts.append(self._planned(part))
+                self.parts.append(self._planned(self._with_names(part)))
         self.plans = [plan for each in self.parts for plan in each.question.plans]
         for setting in Experiment.of(**stand_in, set=overlaid(file.options, given).get("set")).set:
             if setting.partition(".")[0] not in {plan.kind.name for plan in self.plans}:
                 raise UsageError(f"{file.top.path}: the setting '{setting}' is for no method in this paper")
+
+    def _with_names(self, part: TablePart | FigurePart) -> TablePart | FigurePart:
+        """`rename` and `versus` may spell a method as its row does."""
+
+        def name(reference: str) -> str:
+            (placed,) = relative_to(self.file.top.path, {"methods": [reference]})["methods"]
+            return self.reads.method(placed).kind.name if ".py:" in reference else reference
+
+        versus = {"versus": name(part.versus)} if isinstance(part, TablePart) and part.versus else {}
+        return part.model_copy(update={"rename": {name(key): title for key, title in part.rename.items()}, **versus})
 
     def _planned(self, part: TablePart | FigurePart) -> PlannedPart:
         titles: list[str | None] = []
@@ -79,6 +89,7 @@ class Paper:
             quoted = _quoted(part, plans) if isinstance(part, TablePart) else []
             question = Question("runs", plans, partial(_comparison, part, quoted), [], plans[0].experiment.count)
         _check_names(part, [plan.kind.name for plan in question.plans], [figure.method for figure in quoted])
+        _check_rows(part, question.plans, titles)
         if isinstance(part, FigurePart) and part.kind not in KINDS:
             raise unknown("kind of figure", part.kind, KINDS)
         if isinstance(part, FigurePart) and part.kind == "stability" and len(question.plans[0].protocol.tasks) == 1:
@@ -186,14 +197,24 @@ def _check_names(part: TablePart | FigurePart, measured: list[str], quoted: list
     for setting in assignments(part.options.get("set", {})):
         if setting.partition(".")[0] not in measured:
             raise UsageError(f"the setting '{setting}' is for no method here")
-    titles = [row.title for row in part.rows if row.title]
-    for title in titles:
-        if titles.count(title) > 1:
-            raise UsageError(f"two rows have the title '{title}'")
     if isinstance(part, TablePart):
         check_columns(part.columns)
         if part.versus and part.versus not in measured:
             raise unknown("method to compare with", part.versus, set(measured))
+
+
+def _check_rows(part: TablePart | FigurePart, plans: Sequence[Plan], titles: Sequence[str | None]) -> None:
+    given = [row.title for row in part.rows if row.title]
+    usual = {
+        part.rename.get(plan.kind.name, plan.kind.title) for plan, own in zip(plans, titles, strict=False) if not own
+    }
+    for title in given:
+        if given.count(title) > 1 or title in usual:
+            raise UsageError(f"two rows have the title '{title}'")
+    if isinstance(part, TablePart):
+        protocols = [plan.protocol.name for plan in plans if plan.kind.name == part.versus]
+        if len(set(protocols)) < len(protocols):
+            raise UsageError(f"versus needs one row to compare with, and {part.versus} has several")
 
 
 def _data_for(protocol: str, data: Any) -> Any:

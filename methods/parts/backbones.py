@@ -116,10 +116,13 @@ def make_backbone(name: str, side: int) -> Backbone:
     return BACKBONES[name](side)
 
 
-def wrapped(network: Callable[[], nn.Module], dim: int) -> Backbone:
+def wrapped(network: Callable[[], nn.Module], dim: int, side: int) -> Backbone:
     """The user's own. It may name its last stage in an attribute `last_stage`."""
     with torch.device("cpu"):  # it may read tensor values while it is built
         layers = network()
+        if any(map(nn.parameter.is_lazy, layers.parameters())):
+            with torch.no_grad():
+                layers.eval()(torch.zeros(2, 3, side, side))
     return Backbone(layers.to(torch.get_default_device()), dim, getattr(layers, "last_stage", ""))
 
 

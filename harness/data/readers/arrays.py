@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from cilbench.data.decode import OVERSHOOT
 from cilbench.data.readers.labels import as_classes, named
-from cilbench.data.readers.reading import SCORED, Reading, files_in, role_of
+from cilbench.data.readers.reading import SCORED, Reading, files_in, is_about_splits, role_of
 from cilbench.data.source import Labelled, Source
 from cilbench.protocols.errors import UsageError
 
@@ -37,9 +37,16 @@ def read_digits() -> Source:
 def npz_files(root: Path) -> Iterator[Reading]:
     """Those that hold images for training and for testing."""
     for path in files_in(root, ".npz"):
-        with _opened(path) as archive:
-            if "train" in (splits := _keys(archive.files)) and any(role in splits for role in SCORED):
+        with suppress(UsageError), _opened(path) as archive:
+            splits = _keys(archive.files)
+            if "train" in splits and len(splits) > 1 and _dimensions(archive, splits["train"]["images"]) > 2:
                 yield npz_file(path)
+
+
+def _dimensions(archive: Any, key: str) -> int:
+    with archive.zip.open(f"{key}.npy") as member:
+        np.lib.format.read_magic(member)
+        return len(np.lib.format.read_array_header_1_0(member)[0])
 
 
 def npz_file(path: Path) -> Reading:
@@ -76,7 +83,9 @@ def _read(path: Path) -> Source:
     with _opened(path) as archive:
         keys = _keys(archive.files)
         scored = next((role for role in SCORED if role in keys), None)
-        roles: list[str | None] = ["train", scored] if "train" in keys and scored else [None]
+        roles: list[str | None] = ["train" if "train" in keys else None, scored] if scored else [None]
+        for key in filter(is_about_splits, [] if scored else archive.files):
+            raise UsageError(f"{path} gives its split in '{key}'; save it as x_train, y_train, x_test and y_test")
         if roles[0] not in keys:
             holds = ", ".join(archive.files) or "nothing"
             raise UsageError(f"{path} needs x_train, y_train, x_test and y_test, or just x and y; it holds {holds}")
@@ -88,10 +97,10 @@ def _read(path: Path) -> Source:
     texts = [label for own in labels for label in own]
     classes = as_classes(texts, lambda row: f"{path}, label number {row}")
     train: Labelled = images[0], classes[: len(images[0])]
-    source = Source.of(train, (images[1], classes[len(images[0]) :]) if scored and roles[0] else None)
+    source = Source.of(train, (images[1], classes[len(images[0]) :]) if scored else None)
     if names is None:
         return source
-    return source.renamed(named(source.class_names, names.astype(str).reshape(-1).tolist(), str(path)))
+    return source.renamed(named(source.class_names, _texts(names), str(path)))
 
 
 def _labels(archive: Any, key: str, count: int, path: Path) -> list[str]:
@@ -102,7 +111,13 @@ def _labels(archive: Any, key: str, count: int, path: Path) -> list[str]:
         raise UsageError(f"{path}: {key} has shape {labels.shape}, not one label for each of {count} images")
     if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
         raise UsageError(f"{path}: {key} holds labels that are not whole numbers")
-    return (labels if labels.dtype.kind in "SU" else labels.astype(int)).reshape(-1).astype(str).tolist()
+    return _texts(labels if labels.dtype.kind in "SU" else labels.astype(int))
+
+
+def _texts(values: np.ndarray) -> list[str]:
+    return [
+        each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in values.flatten().tolist()
+    ]
 
 
 def _images(array: np.ndarray, place: str) -> np.ndarray:

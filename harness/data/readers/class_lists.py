@@ -11,6 +11,9 @@ from cilbench.data.source import normal
 from cilbench.protocols.errors import UsageError, unknown
 from cilbench.spreadsheets import read_utf8
 
+_WHOLE_FLOAT = re.compile(r"\d+\.0+|\d\.\d+e\+0\d")
+"""As NumPy saves a number."""
+
 
 def read_classes(path: Path, class_names: Sequence[str]) -> list[int]:
     """The labels that the file lists: by name or, if not all are names, by their number from 0 in the label order."""
@@ -33,17 +36,24 @@ def read_classes(path: Path, class_names: Sequence[str]) -> list[int]:
 
 
 def _items(text: str, names: dict[str, int]) -> list[str]:
-    """A JSON list; a class on each line, perhaps with a remark after it; or several on a line."""
+    """A JSON list; a class on each line, perhaps each with a remark after it; or several on a line."""
     with suppress(ValueError):
         if isinstance(listed := json.loads(text), list):
             return [str(item) for item in listed]
-    items = []
-    for line in filter(None, map(str.strip, text.splitlines())):
-        parts = [part.strip(" '\"") for part in re.split(r"[,;\t]", line.strip("[]")) if part.strip(" '\"")]
-        words = [word for part in parts for word in part.split()]
-        if line in names:
-            items.append(line)
-        elif not line.startswith("#"):
-            whole = (own for own in (parts, words) if all(item in names or item.isdecimal() for item in own))
-            items += next(whole, words[:1] if words and words[0] in names else parts)
-    return items
+    lines = [line for line in map(str.strip, text.splitlines()) if line and (line in names or line[0] != "#")]
+    words = [line.split() for line in lines]
+    if (
+        len(lines) > 1
+        and all(own[0] in names and own[1:2] and own[1] not in names for own in words)
+        and not names.keys() & lines
+    ):
+        return [own[0] for own in words]
+    return [item for line in lines for item in _on_line(line, names)]
+
+
+def _on_line(line: str, names: dict[str, int]) -> list[str]:
+    if line in names:
+        return [line]
+    parts = [part.strip(" '\"") for part in re.split(r"[,;\t]", line.strip("[]")) if part.strip(" '\"")]
+    words = [str(int(float(word))) if _WHOLE_FLOAT.fullmatch(word) else word for part in parts for word in part.split()]
+    return next((own for own in (parts, words) if all(item in names or item.isdecimal() for item in own)), parts)

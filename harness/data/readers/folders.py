@@ -13,6 +13,7 @@ from cilbench.data.readers.reading import (
     entries,
     holds_images,
     is_image,
+    plainest,
     role_of,
     subfolders,
 )
@@ -31,9 +32,13 @@ _ANNOTATIONS = "val_annotations.txt"
 def split_folders(root: Path, pick: Pick, even_unlabelled: bool = False) -> Iterator[Reading]:
     """Reading unlabelled ones gives an error that says what they lack."""
     inside = subfolders(root)
-    roles = by_role(inside.values(), lambda folder: folder.name) if len(inside) <= _MOST_SPLIT_FOLDERS else {}
+    roles = {role: plainest(own) for role, own in by_role(inside.values(), lambda folder: folder.name).items()}
+    if "train" not in roles:
+        return
     # CIFAR-100 has a class called "train": only a folder that holds classes itself is a split.
-    if "train" in roles and (_class_root(roles["train"][0]) or (even_unlabelled and len(roles) > 1)):
+    others = (folder for folder in inside.values() if not role_of(folder.name))
+    is_split = (len(roles) > 1 or len(inside) <= _MOST_SPLIT_FOLDERS) and _class_root(roles["train"][0])
+    if is_split or (even_unlabelled and len(roles) > 1 and not any(map(holds_images, others))):
         yield Reading("train and test folders of classes", root, partial(_read_splits, root, roles, pick))
 
 

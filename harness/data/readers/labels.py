@@ -26,7 +26,7 @@ def as_classes(labels: Sequence[str], place: Callable[[int], str]) -> list[int] 
     names, seen = {label: normal(label.strip()) for label in spellings}, dict[str, str]()
     for label, name in names.items():
         # Single letters are classes of their own in either case.
-        gist = re.sub(r"[\s_-]+", "", name.casefold()) if len(name) > 1 else name
+        gist = re.sub(r"(?<!\d)[\s_-]+|[\s_-]+(?!\d)", "", name.casefold()) if len(name) > 1 else name
         gist = str(int(name.partition(".")[0])) if _WHOLE.fullmatch(name) else gist
         if names[other := seen.setdefault(gist, label)] != name:
             here, there = place(first_rows[label]), place(first_rows[other])
@@ -40,7 +40,12 @@ def named(classes: Sequence[str], names: Sequence[str], origin: str) -> list[str
         return list(classes)
     numbers = list(map(int, classes))
     if min(numbers) >= 0 and max(numbers) < len(names):
-        return [names[number] for number in numbers]
-    if len(names) != len(numbers):
+        found = [names[number] for number in numbers]
+    elif len(names) == len(numbers):
+        found = list(names)
+    else:
         raise UsageError(f"{origin} has {len(names)} class names for labels from {min(numbers)} to {max(numbers)}")
-    return list(names)
+    # Two classes may share a name, as ImageNet's cranes do. A list with one name for each image is something else.
+    if len(set(names)) < len(names) / 2:
+        raise UsageError(f"{origin} repeats its class names: give each once, in the order of the labels")
+    return found

@@ -4,8 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +13,10 @@ from cilbench.data.readers.reading import (
     IMAGE_SUFFIXES,
     SCORED,
     Reading,
+    by_role,
     files_in,
     is_image,
+    plainest,
     role_of,
     subfolders,
     without_role,
@@ -29,6 +30,7 @@ _HEADERS = {
     "path": (
         "path",
         "filepath",
+        "filepaths",
         "imagepath",
         "imgpath",
         "file",
@@ -41,6 +43,8 @@ _HEADERS = {
     ),
     "label": ("label", "class", "classname", "category", "target", "labels", "classid"),
     "split": ("split", "set", "subset", "partition"),
+    "perhaps split": ("phase", "usage", "dataset"),
+    "flag": ("istrain", "istraining", "istest", "isval", "isvalid", "isvalidation"),
 }
 _MOST_FOLDERS_TO_TRY = 20
 
@@ -62,9 +66,8 @@ def list_pairs(root: Path, folder: Path) -> Iterator[Reading]:
     """Lists in `folder` whose names differ only in the split, of images under `root`."""
     lists = [path for path in files_in(folder, *SUFFIXES) if role_of(path.stem)]
     for train in lists:
-        twins = {
-            role_of(path.stem) or "": path for path in lists if without_role(path.name) == without_role(train.name)
-        }
+        alike = [path for path in lists if without_role(path.name) == without_role(train.name)]
+        twins = {role: plainest(own)[0] for role, own in by_role(alike, lambda path: path.stem).items()}
         if role_of(train.stem) == "train" and len(twins) > 1 and is_list(train, root):
             yield Reading(f"lists like {train.name}", train, partial(_read, twins, root))
 
@@ -83,16 +86,23 @@ def list_file(path: Path) -> Reading:
 
 def is_list(path: Path, root: Path) -> bool:
     """Whether it names images, unlike a log or a list of classes."""
-    with suppress(UsageError):
-        for line in _lines(path)[:1]:
-            return is_image(line.path) or _Finder(path, root, "").find(line.path) is not None
-    return False
+    try:
+        return any(is_image(line.path) or _Finder(path, root).find(line.path) for line in _lines(path)[:1])
+    except UsageError:  # reading it will name the fault, unless it is only a table about the images
+        return bool(role_of(path.stem)) and names_images(path)
+
+
+def names_images(path: Path) -> bool:
+    """Whether a text file of any form starts with the names of images."""
+    with path.open("rb") as file:
+        start = file.read(4096).lower()
+    return sum(start.count(suffix.encode()) for suffix in IMAGE_SUFFIXES) > 1
 
 
 def _read(lists: dict[str, Path], root: Path) -> Source:
     rows, places = dict[str, _Row](), list[str]()
     for role, path in lists.items():
-        lines, finder = _lines(path, labels_optional=role in SCORED), _Finder(path, root, role)
+        lines, finder = _lines(path, labels_optional=role in SCORED), _Finder(path, root)
         if role in SCORED and len(lists) > 2 and all(is_missing(line.label) or line.label == "-1" for line in lines):
             continue
         for line in lines:
@@ -130,10 +140,18 @@ def _role_in(line: _Line) -> str:
 def _split_by_folders(rows: list[_Row]) -> list[_Row]:
     """A list that says nothing of splits may still run through train/ and test/."""
     depth = len(Path(os.path.commonpath([row.path.absolute() for row in rows])).parts) if rows else 0
-    tops = [next(iter(row.path.absolute().parts[depth:-1]), "") for row in rows]
-    roles = {top: role_of(top) or "" for top in set(tops)}
-    is_split = "train" in roles.values() and all(roles.values())
-    return [row._replace(role=roles[top] if is_split else "train") for row, top in zip(rows, tops, strict=True)]
+
+    def role(row: _Row) -> str | None:
+        folders = [name for name in row.path.absolute().parts[depth:-1] if normal(name) != normal(row.label)]
+        return next(filter(None, map(cached_role_of, folders)), None)
+
+    cached_role_of = cache(role_of)
+    roles = [role(row) for row in rows]
+    if "train" not in roles or not {*roles} & {*SCORED}:
+        return [row._replace(role="train") for row in rows]
+    if None in roles:
+        raise UsageError(f"{rows[roles.index(None)].path} is in no split's folder, unlike others: add a split column")
+    return [row._replace(role=own or "") for row, own in zip(rows, roles, strict=True)]
 
 
 def _folder_names(paths: Sequence[Path], classes: Sequence[int] | Sequence[str]) -> dict[str, str]:
@@ -149,33 +167,45 @@ def _lines(path: Path, labels_optional: bool = False) -> list[_Line]:
     if path.suffix.lower() == ".txt":
         return list(_text_lines(path))
     rows = read_rows(path, _HEADERS, required=("path", "label"))
+    if rows is None and names_images(path):
+        with suppress(UsageError):  # two columns need no header
+            return list(_text_lines(path))
     if rows is None and labels_optional:
         rows = read_rows(path, _HEADERS, required=("path",))
     if rows is None:
         raise UsageError(f"{path} needs a header with the columns 'path' and 'label', and optionally 'split'")
+    if any(role_of(row.get("perhaps split", "")) for _, row in rows):
+        rows = [(number, {"split": row["perhaps split"]} | row) for number, row in rows]
+    if rows and "flag" in rows[0][1] and "split" not in rows[0][1]:
+        raise UsageError(f"{path} marks its split with a flag; give it a column 'split' of train and test")
     return [
         _Line(f"{path}, line {number}", row["path"], row.get("label", ""), row.get("split")) for number, row in rows
     ]
 
 
 def _text_lines(path: Path) -> Iterator[_Line]:
-    """`path label`, or a path alone whose folder is its class. A label holds no slash."""
+    """`path label`, or a path alone whose folder is its class."""
     suffixes = "|".join(map(re.escape, IMAGE_SUFFIXES))
-    pattern = re.compile(rf'"?(.+?(?:{suffixes})|[^\s,;"]+)"?(?:[\s,;]+([^/\\]*))?', re.IGNORECASE)
-    for number, text in enumerate(read_utf8(path).splitlines(), start=1):
-        if (text := text.strip()) and not text.startswith("#"):
-            found = pattern.fullmatch(text)
-            written, label = found.groups() if found else (text, None)
-            folders = written.replace("\\", "/").split("/")[:-1]
-            own_folder = folders[-1] if folders and folders[-1] != "images" and not role_of(folders[-1]) else ""
-            yield _Line(f"{path}, line {number}", written, label or own_folder, None)
+    with_suffix = re.compile(rf'"?(.+?(?:{suffixes}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
+    without = re.compile(r"([^\s,;]+)[\s,;]+([^/\\]*)")
+    lines = [(number, text.strip()) for number, text in enumerate(read_utf8(path).splitlines(), start=1)]
+    lines = [(number, text) for number, text in lines if text and not text.startswith("#")]
+    has_header = len(lines) > 1 and not with_suffix.fullmatch(lines[0][1]) and bool(with_suffix.fullmatch(lines[1][1]))
+    for number, text in lines[has_header:]:
+        found = with_suffix.fullmatch(text) or without.fullmatch(text)
+        written, label = found.groups() if found else (text, None)
+        if label and re.search(r"[,;\t]|^-?\d+ +-?\d+", label):
+            raise UsageError(f"{path}, line {number}: '{label}' is more than a label; use a CSV file with a header")
+        folders = written.replace("\\", "/").split("/")[:-1]
+        own_folder = folders[-1] if folders and folders[-1] != "images" and not role_of(folders[-1]) else ""
+        yield _Line(f"{path}, line {number}", written, label or own_folder, None)
 
 
 class _Finder:
     """Finds a list's images. Its first image settles which folder its paths start from."""
 
-    def __init__(self, listing: Path, root: Path, role: str) -> None:
-        self.listing, self.root, self.role = listing, root, role
+    def __init__(self, listing: Path, root: Path) -> None:
+        self.listing, self.root, self.role = listing, root, role_of(listing.stem) or ""
         self.base: Path | None = None
 
     def existing(self, line: _Line) -> Path:
@@ -199,7 +229,7 @@ class _Finder:
 
     def _candidates(self) -> Iterator[list[Path]]:
         """From the likeliest on. Those that come together are equally likely."""
-        yield [self.listing.parent]
+        yield from ([self.listing.parent], [self.listing.parent / "images"])
         roots = dict.fromkeys([self.root, self.listing.absolute().parent.parent])
         for root in roots:
             inside = list(subfolders(root).values())[:_MOST_FOLDERS_TO_TRY]
@@ -217,5 +247,6 @@ def _image_at(base: Path, written: str) -> Path | None:
     suffixes = [""] if is_image(written) else ["", *IMAGE_SUFFIXES, *map(str.upper, IMAGE_SUFFIXES)]
     # The list and the disk may come from systems that spell accents differently.
     spellings = dict.fromkeys(unicodedata.normalize(form, written) for form in ("NFC", "NFD"))
+    spellings |= dict.fromkeys([name.lstrip("/") for name in spellings])  # some lists start relative paths with a slash
     paths = (base / os.path.expanduser(name + suffix) for name in spellings for suffix in suffixes)  # noqa: PTH111
     return next(filter(os.path.isfile, paths), None)

@@ -115,11 +115,25 @@ class _Search:
         fitting = [pair for pair in sources if self.classes in (None, len(pair[1].class_names))]
         if fitting or (sources and not guessed):
             return _agreed(fitting or sources)
-        listed = [(reading, reading.read()) for reading in _single_lists(root)]
+        listed = []
+        for reading in _single_lists(root):
+            try:
+                listed.append((reading, reading.read()))
+            except UsageError as error:
+                if not guessed:
+                    raise UsageError(f"read as {reading.layout}: {error}") from None
+                log.warning("%s was not used (%s)", reading.path, error)
         if with_split := [pair for pair in listed if pair[1].split != FIXED_SPLIT]:
             return _agreed(with_split)
+        if not guessed and not listed:
+            return self._classes_in(root)
         if not guessed:
-            return _agreed(listed) if listed else self._classes_in(root)
+            by_folders = None
+            with suppress(UsageError):
+                by_folders = class_folders(root, self._left_out).read()
+            if by_folders and len(by_folders.class_names) > 1:
+                _check_same_images(by_folders, [len(by_folders.train) + len(by_folders.test)], listed)
+            return _agreed(listed)
         # A list that says nothing of splits labels a flat train/, or repeats what the class folders say.
         try:
             source = _agreed([(reading, reading.read()) for reading in guessed])
@@ -127,12 +141,7 @@ class _Search:
             if listed and all(role_of(Path(own.train.name_of(0)).parent.name) == "train" for _, own in listed):
                 return _agreed(listed)
             raise
-        for reading, own in listed:
-            if len(own.train) + len(own.test) not in (len(source.train), len(source.test)):
-                raise UsageError(
-                    f"the data can be read in two ways: as {source.layout} (move {reading.path} away), or as "
-                    f"{reading.layout} (--data {reading.path})"
-                )
+        _check_same_images(source, [len(source.train), len(source.test)], listed)
         return source
 
     def _classes_in(self, root: Path) -> Source:
@@ -144,9 +153,13 @@ class _Search:
                 first = source.train.images[0]
                 if isinstance(first, Path) and first.resolve().is_relative_to(root.resolve()):
                     return source
-        for path in files_in(root, *lists.SUFFIXES):
-            if role_of(path.stem) and lists.is_list(path, root):
-                raise UsageError(f"{path} lists one split, but no list of the same name gives the other")
+        for folder in (root, *_plain_subfolders(root)):
+            for path in files_in(folder, *lists.SUFFIXES, ".lst", ".list", ".json", ".jsonl"):
+                if role_of(path.stem) and (lists.names_images(path) or lists.is_list(path, root)):
+                    raise UsageError(
+                        f"{path} lists one split, and is not of a pair that can be read: write train.txt and test.txt "
+                        "with `path label` lines, or move it away"
+                    )
         if role_of(root.resolve().name) and any(split_folders(above, self._left_out)):
             log.warning(
                 "%s is one split of %s, and a fifth of it is held out; pass that folder to use its own", root, above
@@ -178,6 +191,15 @@ def _plain_subfolders(folder: Path) -> list[Path]:
 def _single_lists(root: Path) -> list[Reading]:
     unsplit = [path for path in files_in(root, ".csv", ".tsv") if not role_of(path.stem)]
     return [lists.single_list(path, root) for path in unsplit if lists.is_list(path, root)]
+
+
+def _check_same_images(by_folders: Source, sizes: list[int], listed: list[tuple[Reading, Source]]) -> None:
+    for reading, own in listed:
+        if len(own.train) + len(own.test) not in sizes:
+            raise UsageError(
+                f"the data can be read in two ways: as {by_folders.layout} (move {reading.path} away), or as "
+                f"{reading.layout} (--data {reading.path})"
+            )
 
 
 def _agreed(found: list[tuple[Reading, Source]]) -> Source:

@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 SCORED = ("test", "val")
 """In order of preference: a validation split is scored only where there is no labelled test split."""
-_ROLES = {"train": "train(ing)?", "test": "test(ing)?", "val": "val|valid|validation|eval|evaluation|dev"}
+_ROLES = {"train": "train(ing|val)?", "test": "test(ing)?", "val": "val|valid|validation|eval|evaluation|dev"}
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
 
 
@@ -36,6 +36,16 @@ def role_of(name: str) -> str | None:
     patterns = {role: rf"({spellings})(set|data|list|images|imgs)?" for role, spellings in _ROLES.items()}
     roles = [role for role, pattern in patterns.items() if any(re.fullmatch(pattern, word) for word in words)]
     return roles[0] if len(roles) == 1 else None
+
+
+def is_about_splits(name: str) -> bool:
+    """For a column or an array that no reader has a use for."""
+    return bool(re.fullmatch(r"split|splits|set|subset|partition|phase|usage|is[_ ]?(train|test|val).*", name.lower()))
+
+
+def plainest(paths: list[Path]) -> list[Path]:
+    """`test` wins over `test_hard`, and `train` over `trainval`."""
+    return [path for path in paths if path.stem.lower() in _ROLES] or paths
 
 
 def without_role(name: str) -> str:
