@@ -83,8 +83,13 @@ class Protocol(Schedule):
 
     @property
     def input_side(self) -> int:
-        """Small images are stored, augmented and charged at `side`, and enlarged for a pre-trained backbone."""
+        """Images are charged at `side`, even if a pre-trained backbone needs them larger."""
         return self.pretrained.input_side if self.pretrained else self.side
+
+    @property
+    def augmented_side(self) -> int:
+        """Small images are enlarged after their augmentation. Large ones are cropped straight to the input."""
+        return self.side if self.has_small_images else self.input_side
 
     @property
     def facts(self) -> Dataset:

@@ -39,9 +39,9 @@ def test_every_method_starts_from_the_weights(method, backbone, options):
 
 def test_frozen_features_are_extracted_once(options, monkeypatch, tmp_path):
     monkeypatch.setenv("CILBENCH_CACHE", str(tmp_path / "cache"))
-    forward, seen = Backbone.forward, []  # all but the two images that show whether a run uses its backbone
+    forward, seen = Backbone.forward, []  # all but the probes of two and three images at a run's end
     monkeypatch.setattr(
-        Backbone, "forward", lambda self, images: seen.append(len(images) * (len(images) > 2)) or forward(self, images)
+        Backbone, "forward", lambda self, images: seen.append(len(images) * (len(images) > 3)) or forward(self, images)
     )
     cilbench.run("simplecil", "custom_b0_inc2", **options("test_vit"))
     assert sum(seen) == 12 + 12
@@ -62,6 +62,8 @@ def test_large_images_get_the_models_own_preprocessing(options):
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)).resize((310, 200))
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(timm.create_model("test_vit")))
     torch.testing.assert_close(cilbench.load(folder).preprocess(image), theirs(image), atol=0.02, rtol=0)
+    trained = cilbench.run("replay", "custom_b0_inc1", **options("test_vit") | {"data": data})
+    assert trained["extra_mb"][0] == 4 * 3 * 70 * 70 / 2**20
 
 
 def test_rates_suit_pretrained_weights(cli):

@@ -36,8 +36,8 @@ def central_crop(image: np.ndarray, protocol: Protocol) -> Tensor:
     interpolation, share = protocol.facts.test_interpolation, 224 / 256
     if protocol.pretrained:
         interpolation, share = protocol.pretrained.interpolation, protocol.pretrained.test_crop
-    resized = TF.resize(_channels_last(image), [int(protocol.side / share)], InterpolationMode(interpolation))
-    return TF.center_crop(resized, [protocol.side, protocol.side])
+    resized = TF.resize(_channels_last(image), [int(protocol.input_side / share)], InterpolationMode(interpolation))
+    return TF.center_crop(resized, [protocol.input_side, protocol.input_side])
 
 
 def _channels_last(image: np.ndarray) -> Tensor:

@@ -85,7 +85,7 @@ class Feed:
 
     def epochs(self, epochs: Iterable[Epoch], batch_size: int) -> Iterator[Batch]:
         """Their batches one after another, from one producer, which loads an epoch's start during the one before."""
-        per_chunk = max(1, _CHUNK_PIXELS[self.device.type] // (batch_size * self.protocol.side**2))
+        per_chunk = max(1, _CHUNK_PIXELS[self.device.type] // (batch_size * self.protocol.augmented_side**2))
         chunks = (chunk for epoch in epochs for chunk in _chunks(epoch, batch_size, per_chunk))
         for chunk, loaded in self._ahead(lambda chunk: (chunk, self._staged(chunk.rows, chunk.rng)), chunks):
             images = augmented(loaded.to(self.device, non_blocking=True), self.distortions, chunk.rng)
@@ -107,7 +107,7 @@ class Feed:
             if rng is None:
                 return torch.stack(list(pool.map(lambda row: central_crop(images[row], protocol), rows)))
             boxes = random_boxes(images.shapes[rows], protocol.facts.smallest_crop, rng)
-            crops = pool.map(lambda row, box: training_crop(images[row], box, protocol.side), rows, boxes)
+            crops = pool.map(lambda row, box: training_crop(images[row], box, protocol.input_side), rows, boxes)
             return torch.stack(list(crops))
 
     def _ahead(self, load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Loaded]:
@@ -136,7 +136,7 @@ def batch_edges(count: int, batch_size: int) -> list[int]:
 
 def normalised(images: Tensor, protocol: Protocol) -> Tensor:
     """Bytes at the protocol's side, as the network's input."""
-    if protocol.pretrained and protocol.input_side != protocol.side:
+    if protocol.pretrained and protocol.input_side != protocol.augmented_side:
         images = TF.resize(images, [protocol.input_side] * 2, InterpolationMode(protocol.pretrained.interpolation))
     scale, shift = _normalisation(protocol.mean, protocol.std, images.device)
     return (images * scale).add_(shift).contiguous(memory_format=torch.channels_last)

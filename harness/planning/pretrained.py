@@ -30,8 +30,8 @@ def for_timm(protocol: Protocol, weights: Path | None) -> Protocol:
         problem = str(unknown("timm model", name, timm.list_models(pretrained=True)))
         raise UsageError(problem.partition("; choose from")[0]) from None
     side = facts.input_size[-1]
-    if protocol.resized and protocol.side >= LARGE_SIDE and protocol.side != side:
-        raise UsageError(f"--side {protocol.side}: {protocol.backbone} takes {side} px")
+    if protocol.resized and not protocol.has_small_images and protocol.side != side:
+        raise UsageError(f"--side {protocol.side}: {protocol.backbone} takes {side} px, or small images of up to 64")
     interpolation = "bilinear" if facts.interpolation == "bilinear" else "bicubic"
     changes = {
         # With its tag, because the weights behind a bare name change between releases of timm.
