@@ -3,13 +3,13 @@ BIN := .venv/bin
 SIX := create,beef,dsgd,pshd,fecam,pass
 MODULES := $(sort $(shell find harness methods protocols -type f -not -path '*/__pycache__/*'))
 
-.PHONY: demo test lint install wheels gpu-check reproduce
+.PHONY: demo test lint install wheels gpu-check reproduce rehearsal
 
 demo: install
 	$(BIN)/cilbench run --methods $(SIX) --protocol digits_b0_inc2 --out results/demo
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
@@ -41,12 +41,17 @@ build/offline: $(MODULES) $(wildcard wheels/*.whl)
 	sed -n 's/^name = "\(.*\)"/Name: \1/p; s/^version = "\(.*\)"/Version: \1/p' pyproject.toml \
 		| head -2 > $@/cilbench-0.0.dist-info/METADATA
 
+DEVICE ?= cuda
 gpu-check: build/offline
-	$(OFFLINE) -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
-	$(OFFLINE) benchmarks/parts.py --device cuda
-	$(OFFLINE) benchmarks/gpu_epochs.py
-	$(OFFLINE) -m pytest tests/test_accelerators.py -m cuda --durations 5
+	$(OFFLINE) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
+	$(OFFLINE) benchmarks/parts.py --device $(DEVICE) $(if $(SHORT),--short)
+	$(OFFLINE) benchmarks/gpu_epochs.py --device $(DEVICE) $(if $(SHORT),--short)
+	$(OFFLINE) -m pytest tests/test_accelerators.py tests/test_augment.py tests/test_capture.py \
+		-m on_$(DEVICE) $(if $(SHORT),-k "replay or augment") --durations 5
 
 reproduce: build/offline
 	$(OFFLINE) benchmarks/reproduce.py $(if $(CIFAR),--cifar $(CIFAR)) $(if $(CUB),--cub $(CUB)) \
-		$(if $(MINUTES),--minutes $(MINUTES))
+		$(if $(MINUTES),--minutes $(MINUTES)) $(OPTIONS)
+
+rehearsal: install
+	$(BIN)/python benchmarks/rehearse.py

@@ -1,9 +1,9 @@
 """Seconds per epoch in the first and the last task, at the sizes of the published protocols. Meant for a GPU.
 
-python benchmarks/gpu_epochs.py [--compile graphs] [other options of `run`]
+python benchmarks/gpu_epochs.py [--device cpu --short] [other options of `run`]
 """
 
-import sys
+import argparse
 import tempfile
 from itertools import pairwise
 from pathlib import Path
@@ -23,35 +23,32 @@ CASES = [
 
 
 def epoch_seconds(folder: Path) -> list[float]:
-    """For each task, the median epoch of its first stage. The stage's first epoch, which warms up, is left out."""
+    """For each task, the median epoch of its first stage, after the two that warm up and record."""
     tasks: list[list[dict]] = [[]]
     for line in read_journal(folder):
         tasks.append([]) if "accuracy" in line["metrics"] else tasks[-1].append(line)
     stages = [
         [line["time"] for line in lines if line["metrics"].keys() == lines[0]["metrics"].keys()] for lines in tasks[:-1]
     ]
-    return [median(later - earlier for earlier, later in pairwise(times)) for times in stages]
+    return [median(later - earlier for earlier, later in pairwise(times[1:])) for times in stages]
 
 
 def main() -> None:
-    header("run", "first task s/epoch", "last task s/epoch", "whole command s")
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--short", action="store_true", help="on a few tiny images, only to see that it runs")
+    arguments, rest = parser.parse_known_args()
+    header("run", "--compile", "first task s/epoch", "last task s/epoch", "whole command s")
     for method, protocol, classes, per_class, side, backbone in CASES:
+        if arguments.short:
+            per_class, side, backbone = 1, side // 5, "resnet8"
         with tempfile.TemporaryDirectory() as scratch:
-            data, out = write_noise(Path(scratch, "noise.npz"), classes, per_class, side), Path(scratch, "out")
-            options = ["--data", data, "--backbone", backbone, "--augment", "strong", "--epochs-scale", 0.02]
-            run = timed(
-                "run",
-                "--methods",
-                method,
-                "--protocol",
-                protocol,
-                *options,
-                *sys.argv[1:],
-                out=out,
-                cache=Path(scratch),
-            )
-            seconds = epoch_seconds(next(run_folders(out)))
-        row(f"{method}, {protocol}, {backbone}", seconds[0], seconds[-1], run.seconds)
+            data = write_noise(Path(scratch, "noise.npz"), classes, per_class, side)
+            options = ["--methods", method, "--protocol", protocol, "--data", data, "--backbone", backbone]
+            options += ["--augment", "strong", "--epochs-scale", 0.04, *["--side", side] * arguments.short, *rest]
+            for mode in ("off", "graphs"):
+                run = timed("run", *options, "--compile", mode, out=Path(scratch, mode), cache=Path(scratch))
+                seconds = epoch_seconds(next(run_folders(Path(scratch, mode))))
+                row(f"{method}, {protocol}, {backbone}", mode, seconds[0], seconds[-1], run.seconds)
 
 
 if __name__ == "__main__":

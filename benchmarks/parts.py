@@ -26,7 +26,7 @@ from cilbench.planning.plans import Plan, make_plans
 Work = Callable[[], object]
 
 
-def median_seconds(work: Work, device: torch.device, repeats: int = 5) -> float:
+def median_seconds(work: Work, device: torch.device, repeats: int) -> float:
     times = []
     for _ in range(repeats + 1):
         start = time.perf_counter()
@@ -95,6 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", default="")
+    parser.add_argument("--short", action="store_true", help="time each part once")
     arguments = parser.parse_args()
     device = torch.device(arguments.device)
     own_the_process()
@@ -102,7 +103,7 @@ def main() -> None:
     with running_on(device, plan("create", "cifar100_b0_inc10").protocol):
         for name, prepare in parts(device):
             if arguments.only in name:
-                print(f"| {name} | {1000 * median_seconds(prepare(), device):,.1f} |", flush=True)
+                print(f"| {name} | {1000 * median_seconds(prepare(), device, 1 if arguments.short else 5):,.1f} |", flush=True)
 
 
 if __name__ == "__main__":

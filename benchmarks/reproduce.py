@@ -1,6 +1,6 @@
 """Runs the published figures at full length, each under the conditions that it was made in, and prints the ledger.
 
-python benchmarks/reproduce.py [--cifar PATH] [--cub PATH] [--minutes 9] [--out results/reproduce]
+python benchmarks/reproduce.py [--cifar PATH] [--cub PATH] [--minutes 9] [--out results/reproduce] [options of `run`]
 
 Run it again to continue. Without --cifar, CIFAR-100 is downloaded; without --cub, the CUB rows are left out.
 """
@@ -47,11 +47,11 @@ def print_ledger(figures: list[Published], out: Path) -> None:
         return " / ".join("not given" if value is None else f"{value:.2f}" for value in (last, avg))
 
     measured = {}
-    for record in finished_records(out):
-        protocol = record.setup.protocol
-        if record.summary and record.setup.epochs_scale == 1:
-            rule = str(protocol.exemplars or "none").replace(",", "")
-            measured[protocol.name, record.setup.method.name, rule] = pair(record.summary.last, record.summary.avg)
+    for record in sorted(finished_records(out), key=lambda record: (record.setup.epochs_scale == 1, record.started)):
+        assert record.summary
+        protocol, note = record.setup.protocol, " (shortened)" * (record.setup.epochs_scale != 1)
+        rule = str(protocol.exemplars or "none").replace(",", "")
+        measured[protocol.name, record.setup.method.name, rule] = pair(record.summary.last, record.summary.avg) + note
     header("`cilbench run`", "published Last / Avg", "measured Last / Avg")
     for key, figure in zip(ORDER, figures, strict=True):
         row(f"`{' '.join(options_for(figure))}`", pair(figure.last, figure.avg), measured.get(key, "not yet run"))

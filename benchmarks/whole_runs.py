@@ -26,13 +26,16 @@ def main() -> None:
     parser.add_argument("--protocol", default="custom_b10_inc5")
     parser.add_argument("--backbone", default="resnet32")
     parser.add_argument("--epochs-scale", default="0.1")
+    parser.add_argument("--repeats", type=int, default=3, help="the run of median length is shown")
     arguments, rest = parser.parse_known_args()
     step = float(subprocess.check_output([sys.executable, "-c", _YARDSTICK, arguments.backbone]))
     print(f"Yardstick: {1000 * step:.0f} ms for a step of {arguments.backbone} on the CPU, batch 128, 32 px.\n")
     header("method", "seconds", "yardstick steps", "training", "herding", "evaluation", "peak MB")
     for method in arguments.methods.split(","):
         options = ["--protocol", arguments.protocol, "--backbone", arguments.backbone, *rest]
-        run = timed("run", "--methods", method, "--epochs-scale", arguments.epochs_scale, *options)
+        options += ["--methods", method, "--epochs-scale", arguments.epochs_scale]
+        runs = sorted((timed("run", *options) for _ in range(arguments.repeats)), key=lambda run: run.seconds)
+        run = runs[len(runs) // 2]
         tasks = run.records[0].tasks
         row(
             method,

@@ -14,6 +14,7 @@ from cilbench.data.crops import central_crop
 from cilbench.data.decode import decode
 from cilbench.data.feed import normalised
 from cilbench.engine.conditions import Conditions
+from cilbench.engine.device import cpu_has_bf16
 from cilbench.engine.evaluation import nearest_mean
 from cilbench.engine.growth import build, grow
 from cilbench.engine.tensors import load_tensors
@@ -68,6 +69,7 @@ class Classifier(nn.Module):
 def load(run: str | Path, trust_code: bool = False) -> Classifier:
     """The final model in a run's folder: on the CPU, in eval mode, and in the precision that it was scored in.
 
+    On a processor that would have to emulate bf16, it is in float32.
     The model of an outside method needs that method's code, which runs only with `trust_code`.
     """
     folder = Path(run).expanduser()
@@ -90,7 +92,7 @@ def load(run: str | Path, trust_code: bool = False) -> Classifier:
     fixed = _method_of(record, folder, stored, trust_code)
     if record.format > 1 and fixed.code != setup.method.code:
         log.warning("the code has changed since this run (version %s, now %s)", setup.method.version, fixed.code[:6])
-    conditions = Conditions(setup.seed, torch.device("cpu"), setup.precision)
+    conditions = Conditions(setup.seed, torch.device("cpu"), setup.precision if cpu_has_bf16() else "float32")
     with torch.random.fork_rng(devices=[]):
         config = fixed.kind.defaults_on(setup.protocol).overridden(setup.method.settings, setup.method.name)
         method = build(fixed.kind, config, setup.protocol, conditions, network=network)

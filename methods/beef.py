@@ -90,10 +90,12 @@ class Beef(Method[BeefConfig]):
 
     def stages(self, task: Task) -> list[Stage]:
         newest = [self.branches[-1], self.local_head]
+        name, recipe = ("base", self.config.base) if task.is_first else ("expand", self.sized(self.config.expand))
+        expand = Train(name, self.expansion_loss, recipe, trains=newest, further_losses=[self.energy_loss])
         if task.is_first:
-            return [Train("base", self.expansion_loss, self.config.base, trains=newest)]
+            return [expand]
         return [
-            Train("expand", self.expansion_loss, self.sized(self.config.expand), trains=newest),
+            expand,
             Train(
                 "fuse",
                 self.fusion_loss,
@@ -122,12 +124,15 @@ class Beef(Method[BeefConfig]):
         labels, old_tasks = self.local_label[batch.labels], self.task.index
         logits = self.local_logits(batch.images)
         aligned = torch.cat([logits[:, :old_tasks] / self.config.tau, logits[:, old_tasks : self.known_rows]], dim=1)
+        return {"ce": F.cross_entropy(aligned, labels)}
 
+    def energy_loss(self, batch: Batch) -> dict[str, Tensor]:
+        labels = self.local_label[batch.labels]
         energies = self.local_logits(self.negatives(batch.images))
         # As released: every label in the batch is masked in every row, and with about 0 rather than minus infinity.
         in_batch = (labels[:, None] == torch.arange(energies.shape[1], device=labels.device)).any(0)
         energy = F.cross_entropy(energies.masked_fill(in_batch, 1e-9), self.known_rows + batch.labels)
-        return {"ce": F.cross_entropy(aligned, labels), "energy": self.config.lambda_ * energy}
+        return {"energy": self.config.lambda_ * energy}
 
     def negatives(self, images: Tensor) -> Tensor:
         """Upside-down images, moved by Langevin steps towards looking like known classes."""

@@ -67,7 +67,8 @@ class Fecam(FrozenMethod[FecamConfig]):
         config = self.config
         for label, own in by_class(F.normalize(features, dim=1) if config.normalise_first else features, labels):
             self.means[label] = own.mean(0)
-            self.whiteners[label] = whitener(self.tukey(own), config.gamma1, config.gamma2, config.shrink_passes)
+            factor = whitener(self.tukey(own), config.gamma1, config.gamma2, config.shrink_passes)
+            self.whiteners[label].copy_(factor.float())
 
     def tukey(self, features: Tensor) -> Tensor:
         if self.config.beta != 1 and (features < 0).any():

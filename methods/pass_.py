@@ -87,14 +87,15 @@ class Pass(Method[PassConfig]):
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         config = self.config
         images, labels = with_rotations(batch)
+        before = None if self.task.is_first else self.teacher(images)  # first, while no activations are held
         features = self.backbone(images)
         terms = {"ce": self.cross_entropy(features, labels)}
-        if not self.task.is_first:
+        if before is not None:
             drawn = torch.randint(self.task.old_classes, (config.learn.batch_size,), device=labels.device)
             centres = self.prototypes[drawn]
             noisy = centres + self.radius * torch.randn_like(centres)
             terms["proto"] = config.proto_weight * self.cross_entropy(noisy, 4 * drawn)
-            terms["kd"] = config.kd_weight * torch.dist(features, self.teacher(images))
+            terms["kd"] = config.kd_weight * torch.dist(features, before)
         return terms
 
     def cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:

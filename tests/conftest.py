@@ -4,6 +4,7 @@ import signal
 from dataclasses import dataclass
 
 import pytest
+import torch
 from hypothesis import settings
 from support import write_npz
 
@@ -23,6 +24,15 @@ def _isolated(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+_NEEDS_CUDA = [pytest.mark.on_cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.on_cpu), pytest.param("cuda", marks=_NEEDS_CUDA)])
+def device(request):
+    """Every test for CUDA runs on the CPU too, so that it cannot rot between visits to a GPU."""
+    return request.param
 
 
 @dataclass

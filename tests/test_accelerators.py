@@ -1,6 +1,7 @@
 """What a CPU can prove about running on a GPU, and the checks that need one."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -15,11 +16,10 @@ from cilbench.methods import Batch, Train
 PROTOCOL = protocol_of("custom_b0_inc2", side=16, backbone="resnet8")
 
 pytestmark = pytest.mark.parametrize("name", METHODS)
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-on_cuda_and_rehearsed = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])]
-)
-"""The same body runs on the CPU, so that it cannot rot between visits to a GPU."""
+
+
+def terms_of(stage, batch):
+    return {name: term for loss in stage.losses for name, term in loss(batch).items()}
 
 
 def training_stages(name, device=CPU):
@@ -42,9 +42,8 @@ def test_a_step_compiles_into_one_graph(name):
     for method, _, stage in training_stages(name):
         torch.compiler.reset()
         batch = batch_for(method)
-        compiled = torch.compile(stage.loss, fullgraph=True, backend="aot_eager")
-        losses = []
-        for loss in (stage.loss, compiled):
+        eager, losses = partial(terms_of, stage), []
+        for loss in (eager, torch.compile(eager, fullgraph=True, backend="aot_eager")):
             state = copy.deepcopy(method.state_dict())
             torch.manual_seed(0)
             losses.append(sum(loss(batch).values()))
@@ -55,7 +54,7 @@ def test_a_step_compiles_into_one_graph(name):
 
 def test_forward_and_backward_read_no_values(name):
     for method, _, stage in training_stages(name, torch.device("meta")):
-        sum(stage.loss(batch_for(method, "meta")).values()).backward()
+        sum(terms_of(stage, batch_for(method, "meta")).values()).backward()
         assert all(weight.grad.is_meta for weight in method.parameters() if weight.requires_grad)
 
 
@@ -74,11 +73,10 @@ def test_a_loss_runs_on_fake_cuda_tensors(name, monkeypatch):
                             if real is not None
                         }
                     )
-            terms = stage.loss(batch_for(method, "cuda"))
+            terms = terms_of(stage, batch_for(method, "cuda"))
         assert {(term.device.type, term.shape) for term in terms.values()} == {("cuda", ())}
 
 
-@on_cuda_and_rehearsed
 def test_bf16_agrees_with_float32_on_the_cpu(name, device):
     for method, index, stage in training_stages(name):
         torch.manual_seed(0)
@@ -86,8 +84,8 @@ def test_bf16_agrees_with_float32_on_the_cpu(name, device):
         fast, batch = copy.deepcopy(method), batch_for(method)
         place(fast, torch.device(device), "bf16")
         results = []
-        for network, loss, where in ((method, stage.loss, "cpu"), (fast, fast.stages(fast.task)[index].loss, device)):
-            terms = loss(Batch(*(part.to(where) for part in batch)))
+        for network, own, where in ((method, stage, "cpu"), (fast, fast.stages(fast.task)[index], device)):
+            terms = terms_of(own, Batch(*(part.to(where) for part in batch)))
             terms.pop("proto", None)  # its random draws differ between devices
             (total := sum(terms.values())).backward()
             gradients = [weight.grad.flatten().cpu() for weight in network.parameters() if weight.grad is not None]
@@ -96,18 +94,7 @@ def test_bf16_agrees_with_float32_on_the_cpu(name, device):
         assert torch.cosine_similarity(results[0][1], results[1][1], dim=0) > 0.9
 
 
-@needs_cuda
-@pytest.mark.cuda
-def test_cuda_graphs_learn_as_eager_steps_do(name):
-    if name not in ("create", "beef"):
-        pytest.skip("compiling every method takes too long")
-    options = {"protocol": "digits_b6_inc4", "device": "cuda", "epochs_scale": 0.3}
-    graphed, eager = (cilbench.run(name, compile=mode, out=mode, **options) for mode in ("graphs", "off"))
-    assert graphed["avg"][0] > eager["avg"][0] - 8
-
-
-@needs_cuda
-@pytest.mark.cuda
-def test_a_run_on_cuda_learns_as_on_the_cpu(name):
-    fast, plain = (cilbench.run(name, "digits_b6_inc4", device=device, epochs_scale=0.3) for device in ("cuda", "cpu"))
-    assert fast["avg"][0] > plain["avg"][0] - 8
+def test_a_run_with_graphs_in_bf16_learns_as_a_plain_one_on_the_cpu(name, device):
+    options = {"protocol": "digits_b6_inc4", "epochs_scale": 0.3}
+    fast = cilbench.run(name, device=device, precision="bf16", compile="graphs", **options)
+    assert fast["avg"][0] > cilbench.run(name, device="cpu", **options)["avg"][0] - 8

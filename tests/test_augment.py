@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms.v2.functional as TF
+from dispatch import Operations
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ks_2samp
@@ -14,10 +15,12 @@ from torchvision import transforms
 from torchvision.transforms import autoaugment, v2
 
 from cilbench.data import feed as feed_module
+from cilbench.data import resident
 from cilbench.data.augment import augmented
 from cilbench.data.crops import central_crop, random_boxes, training_crop
 from cilbench.data.feed import Epoch, Feed, batch_edges, prefetched
 from cilbench.data.policies import IDENTITY, auto_augment, rand_augment
+from cilbench.data.resident import ResidentImages
 from cilbench.data.store import Images
 
 
@@ -158,3 +161,64 @@ def test_the_next_epoch_is_loaded_while_this_one_is_trained_on(monkeypatch):
     first = next(batches)
     wait_until(lambda: loaded == [0, 7], seconds=20)
     torch.testing.assert_close([first, *batches], expected, atol=0, rtol=0)
+
+
+def mixed_sizes(shapes):
+    pixels = [np.random.default_rng(0).integers(256, size=3 * height * width, dtype=np.uint8) for height, width in shapes]
+    return Images(np.concatenate(pixels), np.array(shapes), np.zeros(len(shapes), dtype=int))
+
+
+def test_crops_on_the_device_match_torchvisions(device, monkeypatch):
+    monkeypatch.setattr(resident, "_WINDOW_PIXELS", 2**21)
+    images, rows = mixed_sizes([(375, 500), (9, 9), (700, 90), (30, 1000), (1, 1), (224, 224)]), np.array([0, 2, 3, 4, 5] * 3)
+    boxes = random_boxes(images.shapes[rows], 0.05, np.random.default_rng(0))
+    boxes[:5] = np.pad(images.shapes[rows[:5]], ((0, 0), (2, 0)))  # whole images, up to the pool's last byte
+    crops = ResidentImages(images, rows, torch.device(device)).crops(rows, boxes, 224).cpu()
+    for crop, row, box in zip(crops, rows, boxes.tolist(), strict=True):
+        expected = TF.resized_crop(TF.to_pil_image(images[row]), *box, [224, 224])
+        assert_within_rounding(crop, TF.pil_to_tensor(expected), 1)
+
+
+@given(st.lists(st.tuples(st.integers(1, 60), st.integers(1, 60)), min_size=1, max_size=4), st.integers(1, 30))
+def test_crops_on_the_device_match_those_on_the_host(shapes, side):
+    images, rows = mixed_sizes(shapes), np.arange(len(shapes))[::-1]
+    boxes = random_boxes(images.shapes[rows], 0.05, np.random.default_rng(side))
+    expected = [training_crop(images[row], box, side) for row, box in zip(rows, boxes, strict=True)]
+    assert_within_rounding(ResidentImages(images, rows, CPU).crops(rows, boxes, side), torch.stack(expected), 1)
+
+
+def test_a_pool_moves_to_the_device_if_it_fits_and_gives_the_same_batches(device, monkeypatch):
+    images, rows = mixed_sizes([(100, 100)] * 6), np.array([3, 1, 0, 2])
+    protocol = protocol_of("cub_b0_inc20", augment="basic")
+    expected = list(Feed(images, [0], protocol, CPU).augmented(rows, 2, [7]))
+    monkeypatch.setattr(feed_module, "room_for_large_images", lambda _: 4 * 30_000)
+    cropped, crop = [], feed_module.training_crop
+    monkeypatch.setattr(feed_module, "training_crop", lambda *given: cropped.append(1) or crop(*given))
+    feed = Feed(images, [0], protocol, torch.device(device))
+    for pool, on_the_host in ((np.arange(5), 4), (rows, 0), (rows[:2], 0), (np.array([4, 5]), 4)):
+        cropped.clear()
+        feed.expect(pool)
+        torch.testing.assert_close(list(feed.augmented(rows, 2, [7])), expected, atol=0.02, rtol=0, check_device=False)
+        assert len(cropped) == on_the_host
+
+
+@pytest.mark.parametrize("policy", [auto_augment("imagenet"), rand_augment()])
+def test_every_operation_on_the_device(policy, device):
+    chosen = np.arange(len(policy.operations))[None]
+    expected, images = noise(chosen.size, 32), noise(chosen.size, 32).to(device)
+    for batch in (expected, images):
+        policy.apply(batch, chosen)
+    assert_within_rounding(images.cpu(), expected, 1)
+    assert (expected != noise(chosen.size, 32)).flatten(1).any(1).sum() > 0.8 * chosen.size
+
+
+@pytest.mark.parametrize(("protocol", "shape"), [("cub_b0_inc20", (500, 500)), ("imagenet100_b0_inc10", (375, 500))])
+def test_a_chunk_takes_at_most_300_operations(protocol, shape, monkeypatch):
+    monkeypatch.setattr(feed_module, "room_for_large_images", lambda _: 10**9)
+    feed = Feed(mixed_sizes([shape]), [0], protocol_of(protocol, augment="strong"), torch.device("meta"))
+    feed.expect(rows := np.zeros(640, dtype=int))
+    for _ in range(2):  # the first fills the tables of levels
+        with Operations() as seen:
+            assert len(list(feed.augmented(rows, 128, [0]))) == 5
+    count = len(seen.kernels)
+    assert 100 < count <= 300

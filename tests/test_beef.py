@@ -39,7 +39,7 @@ def test_worked_negatives(steps, expected):
 
 def test_worked_losses_and_merge():
     method = example()
-    terms = method.expansion_loss(BATCH)
+    terms = method.expansion_loss(BATCH) | method.energy_loss(BATCH)
     close(torch.stack([terms["ce"], terms["energy"], method.fusion_loss(BATCH)["ce"]]), [3.881095, 3.266000, 6.289701])
     with torch.no_grad():
         method.finish(method.task)
@@ -62,7 +62,8 @@ def test_expansion_runs_no_old_branch_and_tracks_two_batches_a_step():
     set_modes(method, method.stages(method.task)[0])
     for branch in method.branches[:-1]:
         branch.register_forward_pre_hook(lambda *_: pytest.fail("an old branch ran"))
-    method.expansion_loss(Batch(torch.randn(6, 3, 8, 8), torch.arange(6)))
+    for loss in method.stages(method.task)[0].losses:
+        loss(Batch(torch.randn(6, 3, 8, 8), torch.arange(6)))
     assert method.branches[-1].layers[0].norm.num_batches_tracked == 2
 
 

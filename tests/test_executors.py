@@ -86,7 +86,7 @@ def test_after_a_device_side_assert_the_rest_of_a_grid_gets_fresh_processes(cli,
     def on_the_cpu(jobs, experiment):
         return in_processes([job.model_copy(update={"device": "cpu"}) for job in jobs], experiment)
 
-    monkeypatch.setattr(preparation, "choose_hardware", lambda _: Hardware("cuda", "float32", "a stand-in"))
+    monkeypatch.setattr(preparation, "choose_hardware", lambda *_: Hardware("cuda", "float32", "a stand-in"))
     for name in ("current_device", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, asserted)
     monkeypatch.setattr(executors, "in_processes", on_the_cpu)

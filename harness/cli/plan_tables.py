@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cilbench.planning.forecast import StageForecast
+from cilbench.planning.hardware import expected_precision
 from cilbench.planning.plans import Plan
 from cilbench.protocols.memory import COUNTS, MB, MB_NOTE, image_bytes
 from cilbench.records.table import Table
@@ -16,9 +17,13 @@ def dry_run_table(plan: Plan) -> Table:
             return f"{stage.name}: one pass over {stage.images:,}"
         return f"{stage.name}: {stage.recipe.epochs} {TIMES} {stage.images:,} at lr {stage.recipe.lr:g}"
 
+    def peak(stage: StageForecast) -> str:
+        return "-" if stage.peak_bytes is None else f"{stage.peak_bytes / MB:,.0f}"
+
     protocol, held = plan.protocol, plan.footprint
+    precision = expected_precision(plan.experiment, protocol)
     return Table(
-        headers=["Task", "Stages (epochs and images)", "Classes", "#P", "Exemplars", "MB"],
+        headers=["Task", "Stages (epochs and images)", "Classes", "#P", "Exemplars", "MB", "Peak MB"],
         text_columns=2,
         rows=[
             cells(
@@ -28,8 +33,9 @@ def dry_run_table(plan: Plan) -> Table:
                 f"{step.footprint.params:,}",
                 f"{step.footprint.exemplars:,}",
                 number(step.footprint.total_bytes / MB),
+                "; ".join(map(peak, step.stages)),
             )
-            for step in plan.tasks
+            for step in plan.forecast(peaks_in=precision)
         ],
         caption=(
             f"{plan.kind.name} on {protocol.name}: {held.params:,} parameters, {held.total_bytes / MB:.2f} MB. "
@@ -38,6 +44,7 @@ def dry_run_table(plan: Plan) -> Table:
             + " Without data, the classes are taken to be equal in size."
             * (plan.source is None)
         ),
+        footnote=f"Peak MB: an estimate of each stage's tensors in {precision}, without the data and the libraries.",
         data=[],
     )
 

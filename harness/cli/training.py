@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 @click.command(cls=ExperimentCommand)
-@click.option("--dry-run", is_flag=True, help="Print tasks, stages, #P and MB; train nothing.")
+@click.option("--dry-run", is_flag=True, help="Print tasks, stages, #P, MB and peak memory; train nothing.")
 @format_option
 def run(experiment: Experiment, dry_run: bool, format: Format) -> None:
     """Train methods on protocols and print their table. Run it again to continue where it stopped."""

@@ -14,6 +14,7 @@ from torchvision.transforms import InterpolationMode
 
 from cilbench.data.augment import augmented
 from cilbench.data.crops import central_crop, random_boxes, training_crop
+from cilbench.data.resident import ResidentImages
 from cilbench.data.store import Images
 from cilbench.data.transfer import on_device, staged
 from cilbench.methods.core.stages import Batch
@@ -23,9 +24,11 @@ from cilbench.protocols.protocol import Protocol
 Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
 
-_CHUNK_PIXELS = {"cpu": 2**21, "cuda": 2**25}
+_CHUNK_PIXELS = {"cpu": 2**21, "gpu": 2**25}
 """Pixels augmented at once: enough that every operation's group is large, and on a CPU few enough for its cache."""
-_PLAIN_BATCH_PIXELS = {"cpu": 2**17, "cuda": 2**21}
+_PLAIN_BATCH_PIXELS = {"cpu": 2**17, "gpu": 2**21}
+_LEFT_FOR_TRAINING = 2**34
+"""Bytes of a GPU that large images never take."""
 
 
 class Epoch(NamedTuple):
@@ -59,10 +62,20 @@ class Feed:
         self.images, self.protocol, self.device = images, protocol, device
         self.labels = np.argsort(order)[images.labels]
         self.distortions = protocol.facts.augmentations[protocol.augment]
+        self._processor = "cpu" if device.type == "cpu" else "gpu"
+        self._large: ResidentImages | None = None
         self._resident: Tensor | None = None
         fits = device.type == "cuda" and 3 * images.shapes.prod(1).sum() < torch.cuda.mem_get_info(device)[0] / 4
         if fits and protocol.has_small_images:
             self._resident = torch.tensor(images.stacked(), device=device)
+
+    def expect(self, rows: np.ndarray) -> None:
+        """These rows are about to be read for many epochs. Large images move to the device, if there is room."""
+        if self.protocol.has_small_images or (self._large and self._large.holds(rows)):
+            return
+        self._large = None
+        if 3 * self.images.shapes[rows].prod(1).sum() <= room_for_large_images(self.device):
+            self._large = ResidentImages(self.images, rows, self.device)
 
     def rows_of(self, first_class: int, end_class: int) -> np.ndarray:
         """The rows of a range of classes, class by class."""
@@ -75,7 +88,7 @@ class Feed:
 
     def plain(self, rows: np.ndarray) -> Iterator[Tensor]:
         """The images as they are tested, in the order given."""
-        size = max(8, _PLAIN_BATCH_PIXELS[self.device.type] // self.protocol.input_side**2)
+        size = max(8, _PLAIN_BATCH_PIXELS[self._processor] // self.protocol.input_side**2)
         for images in self._ahead(self._staged, np.split(rows, range(size, len(rows), size))):
             yield normalised(images.to(self.device, non_blocking=True), self.protocol)
 
@@ -85,9 +98,11 @@ class Feed:
 
     def epochs(self, epochs: Iterable[Epoch], batch_size: int) -> Iterator[Batch]:
         """Their batches one after another, from one producer, which loads an epoch's start during the one before."""
-        per_chunk = max(1, _CHUNK_PIXELS[self.device.type] // (batch_size * self.protocol.augmented_side**2))
+        per_chunk = max(1, _CHUNK_PIXELS[self._processor] // (batch_size * self.protocol.augmented_side**2))
         chunks = (chunk for epoch in epochs for chunk in _chunks(epoch, batch_size, per_chunk))
-        for chunk, loaded in self._ahead(lambda chunk: (chunk, self._staged(chunk.rows, chunk.rng)), chunks):
+        # What is on the device already needs no other thread.
+        each = map if self._large else self._ahead
+        for chunk, loaded in each(lambda chunk: (chunk, self._staged(chunk.rows, chunk.rng)), chunks):
             images = augmented(loaded.to(self.device, non_blocking=True), self.distortions, chunk.rng)
             labels = on_device(self.labels[chunk.rows], self.device)
             for start, end in pairwise(chunk.edges):
@@ -107,6 +122,8 @@ class Feed:
             if rng is None:
                 return torch.stack(list(pool.map(lambda row: central_crop(images[row], protocol), rows)))
             boxes = random_boxes(images.shapes[rows], protocol.facts.smallest_crop, rng)
+            if self._large and self._large.holds(rows):
+                return self._large.crops(rows, boxes, protocol.input_side)
             crops = pool.map(lambda row, box: training_crop(images[row], box, protocol.input_side), rows, boxes)
             return torch.stack(list(crops))
 
@@ -116,6 +133,13 @@ class Feed:
             yield from map(load, items)
             return
         yield from prefetched(load, items)
+
+
+def room_for_large_images(device: torch.device) -> int:
+    """By the GPU's size and not by what is free, so that the same hardware always crops in the same way."""
+    if device.type != "cuda":
+        return 0
+    return (torch.cuda.get_device_properties(device).total_memory - _LEFT_FOR_TRAINING) // 4
 
 
 def prefetched(load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Loaded]:

@@ -1,39 +1,16 @@
-"""AutoAugment and RandAugment for whole batches: draw every image's operation, then run each operation once."""
+"""AutoAugment and RandAugment for whole batches: draw every image's operation, then run each kind of them once."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
+from functools import cache, cached_property
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-import torchvision.transforms.v2.functional as TF
 from torch import Tensor
 from torchvision.transforms import AutoAugment, AutoAugmentPolicy
 
+from cilbench.data.operations import KINDS, Kind, Operation, table
 from cilbench.data.transfer import on_device
 
-
-class Operation(NamedTuple):
-    name: str
-    amount: float = 0
-
-
 IDENTITY = Operation("Identity")
-
-_COLOUR: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "AutoContrast": lambda images, _: TF.autocontrast(images),
-    "Equalize": lambda images, _: TF.equalize(images),
-    "Invert": lambda images, _: TF.invert(images),
-    "Brightness": TF.adjust_brightness,
-    "Color": TF.adjust_saturation,
-    "Contrast": TF.adjust_contrast,
-    "Sharpness": TF.adjust_sharpness,
-    "Posterize": lambda images, bits: TF.posterize(images, int(bits)),
-    "Solarize": TF.solarize,
-}
 
 
 @dataclass(frozen=True)
@@ -53,36 +30,23 @@ class Policy:
     def apply(self, images: Tensor, drawn: np.ndarray) -> None:
         """Changes `images`, a contiguous N x 3 x H x W batch of bytes, in place."""
         for turn in drawn:
-            order = on_device(np.argsort(turn, kind="stable"), images.device)
-            groups = order.split(np.bincount(turn, minlength=len(self.operations)).tolist())
-            for operation, rows in zip(self.operations, groups, strict=True):
-                if len(rows) and operation != IDENTITY:
-                    images.index_copy_(0, rows, transform(images.index_select(0, rows), operation, self.fill))
+            groups = [np.flatnonzero(np.isin(turn, numbers)) for numbers in self._kinds.values()]
+            places = [np.searchsorted(own, turn[rows]) for own, rows in zip(self._kinds.values(), groups, strict=True)]
+            sent = on_device(np.stack([np.concatenate(groups), np.concatenate(places)]), images.device)
+            parts = sent.split([len(rows) for rows in groups], dim=1)
+            for (kind, numbers), (rows, place) in zip(self._kinds.items(), parts, strict=True):
+                if len(rows):
+                    levels = table(tuple(self.operations[n] for n in numbers), images.shape[-1], images.device)
+                    images.index_copy_(0, rows, kind.run(images.index_select(0, rows), levels[place], self.fill))
 
-
-def transform(images: Tensor, operation: Operation, fill: int) -> Tensor:
-    if operation.name in _COLOUR:
-        return _COLOUR[operation.name](images, operation.amount)
-    origin = _pixel_origins(operation, images.shape[-1], images.device)
-    pixels = F.pad(images.flatten(2), (1, 0), value=fill)
-    return pixels.gather(2, origin.expand(*pixels.shape[:2], -1)).view_as(images)
-
-
-@cache
-def _pixel_origins(operation: Operation, side: int, device: torch.device) -> Tensor:
-    """Nearest-neighbour warps only move pixels, so warping their numbers once serves every image. 0 is outside."""
-    numbers = torch.arange(1.0, side * side + 1).view(1, side, side)
-    name, amount = operation
-    if name == "Rotate":
-        moved = TF.rotate(numbers, amount)
-    else:
-        along = [amount, 0.0] if name.endswith("X") else [0.0, amount]
-        if name.startswith("Shear"):
-            shear = [math.degrees(math.atan(slope)) for slope in along]
-            moved = TF.affine(numbers, 0.0, [0, 0], 1.0, shear, center=[0, 0])
-        else:
-            moved = TF.affine(numbers, 0.0, [int(share * side) for share in along], 1.0, [0.0, 0.0])
-    return moved.flatten().long().to(device)
+    @cached_property
+    def _kinds(self) -> dict[Kind, list[int]]:
+        """Each one's indices into `operations`."""
+        kinds: dict[Kind, list[int]] = {}
+        for number, operation in enumerate(self.operations):
+            if operation != IDENTITY:
+                kinds.setdefault(KINDS[operation.name], []).append(number)
+        return kinds
 
 
 def _policy(sub_policies: list[list[list[tuple[Operation, float]]]], fill: int) -> Policy:

@@ -45,7 +45,8 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
         torch.cuda.reset_peak_memory_stats(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    if getattr(profiler, "_is_profiler_enabled", False):  # ours would end the user's own session
+    # Apple's allocator reports no peak, and our profile would end the user's own.
+    if device.type != "cpu" or getattr(profiler, "_is_profiler_enabled", False):
         work()
         return None
     was_set = _QUIET in os.environ

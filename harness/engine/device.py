@@ -15,12 +15,18 @@ from cilbench.engine.conditions import Conditions
 from cilbench.methods.core.backbone import Backbone
 from cilbench.records.record import Precision
 
+APPLE_GPU = "Apple's GPU"
 _ARITHMETIC = ("device", "gpu", "cpu", "precision", "compile", "threads", "torch")
 
 
 def has_bf16() -> bool:
     """Whether this machine's GPU has it in hardware."""
     return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def cpu_has_bf16() -> bool:
+    """Whether this is an x86 processor with it in hardware. Emulated, it is many times slower than float32."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def place(method: nn.Module, device: torch.device, precision: Precision) -> None:
@@ -38,6 +44,8 @@ def seed_torch(device: torch.device, *position: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
 
 
 def describe_environment(conditions: Conditions) -> dict[str, Any]:
@@ -49,7 +57,7 @@ def describe_environment(conditions: Conditions) -> dict[str, Any]:
         "cpu": _processor(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
-        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else {"mps": APPLE_GPU}.get(device.type),
         "device": device.type,
         "precision": conditions.precision,
         "compile": conditions.compile,

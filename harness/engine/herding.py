@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from cilbench.methods.parts.doubles import in_float64
+
 _VALUES_AT_ONCE = 2**24
 
 
@@ -26,7 +28,7 @@ def herd(classes: Sequence[Tensor], counts: Sequence[int]) -> list[np.ndarray]:
 
 
 def _rank(classes: Sequence[Tensor], count: int) -> Tensor:
-    vectors = unit(pad_sequence(list(classes), batch_first=True).double())
+    vectors = unit(in_float64(pad_sequence(list(classes), batch_first=True)))
     device = vectors.device
     sizes = torch.tensor([len(features) for features in classes], device=device)[:, None]
     every_class = torch.arange(len(classes), device=device)

@@ -20,9 +20,10 @@ from cilbench.engine.growth import grow
 from cilbench.engine.history import History, StageUnderWay
 from cilbench.engine.modes import freeze_only, frozen_names, training
 from cilbench.engine.passes import Features, extract, fit
+from cilbench.engine.shortage import is_out_of_memory, remedy
 from cilbench.engine.training import Trainer
 from cilbench.methods import Fit, Method, Train
-from cilbench.protocols.errors import Diverged
+from cilbench.protocols.errors import Diverged, Failure
 from cilbench.records.record import TaskResult
 
 _POOL, _STAGE, _FINISH = 3, 4, 5
@@ -79,13 +80,18 @@ class TaskLoop:
                     self._train(stage, now, position, start, watcher)
             except Diverged as error:
                 raise Diverged(f"{error} of stage '{stage.name}' in task {task.index + 1}") from None
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                advice = remedy(self.method.name, self.method.config, stage, self.conditions.precision)
+                raise Failure(f"out of memory in stage '{stage.name}' of task {task.index + 1}: {advice}") from error
             history.stages.append(now.result(stage.name, time.perf_counter() - start, held_bytes(self.method)))
             history.current = None
 
     def _train(self, stage: Train, now: StageUnderWay, seed: tuple[int, ...], start: float, watcher: Watcher) -> None:
         self._frozen = frozen_names(self.method)
-        with training(self.method, stage) as parameters:
-            trainer = Trainer(parameters, stage, self.train, now.rows, seed, self.conditions)
+        with training(self.method, stage):
+            trainer = Trainer(self.method, stage, self.train, now.rows, seed, self.conditions)
             if now.trainer:
                 trainer.load_state_dict(now.trainer)
             self._trainer, images = trainer, len(now.rows) / trainer.steps_per_epoch

@@ -34,7 +34,8 @@ def run_plans(plans: Sequence[Plan], quietly: bool = False) -> list[list[Record]
     records = finished_earlier(list(distinct.values()))
     pending = [job for key, job in distinct.items() if key not in records]
     if pending and not quietly:
-        log.info("%s", choose_hardware(experiment))
+        for hardware in dict.fromkeys(choose_hardware(plan.experiment, plan.protocol) for plan in plans):
+            log.info("%s", hardware)
         for line in dict.fromkeys(_data_line(job.setup) for job in pending):
             log.info("%s", line)
     with mirroring(tracking, [job.folder for job in distinct.values()]):

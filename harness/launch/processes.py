@@ -41,7 +41,7 @@ def in_processes(jobs: Sequence[Job], experiment: Experiment) -> list[Record]:
 def slot_environments(slots: int, device: str) -> list[dict[str, str]]:
     """Each slot gets an equal share of the cores, and the GPUs are dealt out in turn."""
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // slots))}
-    if device == "cpu":
+    if device != "cuda":
         return [threads] * slots
     # ROCm reads CUDA's variable only if its own is not set.
     is_rocms = torch.version.hip and "HIP_VISIBLE_DEVICES" in os.environ
@@ -72,7 +72,7 @@ def _outcome(job: Job, process: subprocess.Popen[bytes]) -> Record:
     if record and record.status != "running" and process.returncode == 0:
         return record
     if process.returncode < 0:
-        return record_failure(
-            job, f"its process was killed by signal {-process.returncode}, perhaps for lack of memory"
-        )
+        advice = f"lower --jobs or a batch_size of {job.setup.method.name}; --dry-run estimates each stage's memory"
+        cause = f"its process was killed by signal {-process.returncode}, perhaps for lack of memory"
+        return record_failure(job, f"{cause}: {advice}")
     return record_failure(job, f"its process ended with status {process.returncode} and left no result")

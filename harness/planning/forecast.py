@@ -11,7 +11,9 @@ from cilbench.engine.growth import Network, build, grow
 from cilbench.engine.pools import pool_sizes
 from cilbench.methods import MethodConfig, Pool, Protocol, Recipe, Task, Train
 from cilbench.methods.core.registry import MethodType
+from cilbench.planning.peaks import estimated_peak
 from cilbench.protocols.memory import Footprint
+from cilbench.records.record import Precision
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class StageForecast:
     pool: Pool
     images: int
     recipe: Recipe | None
+    peak_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class TaskForecast:
     task: Task
     stages: list[StageForecast]
     footprint: Footprint
+    holds_float64: bool
 
     @property
     def is_balanced(self) -> bool:
@@ -41,8 +45,9 @@ def forecast(
     class_sizes: Sequence[int],
     epochs_scale: float = 1,
     network: Network | None = None,
+    peaks_in: Precision | None = None,
 ) -> list[TaskForecast]:
-    """`class_sizes` counts the training images in the class order."""
+    """`class_sizes` counts the training images in the class order. Peaks take a second, so they must be asked for."""
     meta = Conditions(seed=0, device=torch.device("meta"))
     tasks: list[TaskForecast] = []
     held: list[int] = []
@@ -55,8 +60,12 @@ def forecast(
                 old, new = pool_sizes(
                     stage.data, held, class_sizes[task.old_classes : task.classes], protocol.exemplars
                 )
-                recipe = stage.recipe.scaled(epochs_scale) if isinstance(stage, Train) else None
-                stages.append(StageForecast(stage.name, stage.data, sum(old) + sum(new), recipe))
+                images, recipe, peak = sum(old) + sum(new), None, None
+                if isinstance(stage, Train):
+                    recipe = stage.recipe.scaled(epochs_scale)
+                    peak = peaks_in and estimated_peak(method, stage, images, peaks_in)
+                stages.append(StageForecast(stage.name, stage.data, images, recipe, peak))
             held = images_held(method, protocol, class_sizes[: task.classes])
-            tasks.append(TaskForecast(task, stages, footprint(method, sum(held))))
+            holds_float64 = any(tensor.dtype == torch.float64 for tensor in method.state_dict().values())
+            tasks.append(TaskForecast(task, stages, footprint(method, sum(held)), holds_float64))
     return tasks

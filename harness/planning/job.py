@@ -9,7 +9,7 @@ from cilbench.protocols.values import Value
 from cilbench.records.record import Commit, Compile, Record, Setup, now, read_record
 from cilbench.sources import SourceFile
 
-Device = Literal["cpu", "cuda"]
+Device = Literal["cpu", "cuda", "mps"]
 
 
 class Job(Value):

@@ -102,11 +102,12 @@ class Experiment(Value):
     validation: Annotated[
         bool, _training("", "Score on a fifth of the training images, not on the test set.", True)
     ] = False
-    precision: Annotated[Precision | None, _training("float32|bf16", "Default: bf16 on CUDA, else float32.", True)] = (
-        None
-    )
+    precision: Annotated[
+        Precision | None, _training("float32|bf16", "Default: bf16 where it is native and faster.", True)
+    ] = None
     compile: Annotated[
-        Compile, _training("off|kernels|graphs", "torch.compile each loss, or use CUDA graphs too. Default: off.", True)
+        Compile,
+        _training("off|kernels|graphs", "torch.compile each loss, or replay steps as CUDA graphs. Default: off.", True),
     ] = "off"
     cache_side: Annotated[
         CacheSide | None, _training("PIXELS", "Shrink large images to this short side in the cache.", True)
@@ -118,7 +119,9 @@ class Experiment(Value):
     cache_gb: Annotated[
         float, Field(ge=0), _where("X", "Above this, images are decoded as they are read. Default: 20.")
     ] = 20
-    device: Annotated[Literal["auto", "cpu", "cuda"], _where("auto|cpu|cuda", "Default: auto.")] = "auto"
+    device: Annotated[
+        Literal["auto", "cpu", "cuda", "mps"], _where("auto|cpu|cuda|mps", "Default: auto. mps is untried.")
+    ] = "auto"
     tracking_uri: Annotated[
         str | None,
         Field(repr=False),

@@ -21,6 +21,7 @@ from cilbench.protocols.datasets import DATASETS
 from cilbench.protocols.errors import UsageError, first_problem, unknown
 from cilbench.protocols.memory import COUNTS, MB, Count, ExemplarRule, Footprint, image_bytes
 from cilbench.protocols.schedule import Schedule
+from cilbench.records.record import Precision
 from cilbench.reuse.backbones import FixedBackbone, fix_backbone
 from cilbench.reuse.methods import FixedMethod, explained, fix_method
 
@@ -59,11 +60,15 @@ class Plan:
 
     @cached_property
     def tasks(self) -> list[TaskForecast]:
+        return self.forecast()
+
+    def forecast(self, peaks_in: Precision | None = None) -> list[TaskForecast]:
         """For the first seed. Other class orders differ only where the classes differ in size."""
         sizes = [self.class_sizes[label] for label in self.order(self.experiment.seeds[0])]
         with _asking(self.kind):
             network = self.backbone.network() if self.backbone else None
-            return forecast(self.kind, self.config, self.protocol, sizes, self.experiment.epochs_scale, network)
+            scale = self.experiment.epochs_scale
+            return forecast(self.kind, self.config, self.protocol, sizes, scale, network, peaks_in)
 
     @property
     def footprint(self) -> Footprint:
@@ -162,7 +167,7 @@ def _asking(kind: MethodType) -> Iterator[None]:
 
 
 def load_source(dataset: str, experiment: Experiment) -> Source:
-    return Reads().source(dataset, experiment)
+    return _open(dataset, experiment.data, experiment.classes, experiment.validation)
 
 
 def _open(dataset: str, data: Path | None, classes: Path | None, validation: bool) -> Source:

@@ -31,7 +31,10 @@ def make_jobs(plans: Sequence[Plan]) -> list[list[Job]]:
     """For each plan, a job per seed."""
     check_limit(sum(len(plan.experiment.seeds) for plan in plans), MAX_RUNS, "runs in one grid")
     methods = [_method_setup(plan) for plan in plans]  # mistakes first, downloads after
-    hardware = [choose_hardware(plan.experiment) for plan in plans]
+    hardware = [choose_hardware(plan.experiment, plan.protocol) for plan in plans]
+    for plan, place in zip(plans, hardware, strict=True):
+        if place.device == "mps" and plan.tasks[-1].holds_float64:
+            raise UsageError(f"{plan.kind.name} keeps float64 tensors, which Apple's GPUs lack: pass --device cpu")
     stores: dict[object, tuple[Source, Path, int]] = {}
     fetched = cache(fetch_weights)
     jobs = []

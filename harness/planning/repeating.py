@@ -32,7 +32,7 @@ def config_for(plan: Plan, setup: Setup) -> str:
     method, protocol = setup.method, setup.protocol
     options = _options(plan, setup) | {"methods": [plan.reference], "seeds": [setup.seed]}
     backbone = plan.experiment.backbone if protocol.own_backbone else protocol.backbone
-    options |= {"backbone": backbone, "augment": protocol.augment, "precision": setup.precision}
+    options |= {"backbone": backbone, "augment": protocol.augment}
     return as_toml(options | ({"tuned": [method.name]} if method.tuned else {}), {method.name: method.settings})
 
 
@@ -48,7 +48,7 @@ def as_toml(options: dict[str, Any], settings: dict[str, dict[str, Any]]) -> str
 
 def _options(plan: Plan, setup: Setup) -> dict[str, Any]:
     options = {"methods": plan.reference, "protocol": setup.protocol.name, "seeds": setup.seed}
-    options |= conditions(plan.experiment)
+    options |= conditions(plan.experiment) | {"precision": setup.precision}  # its default depends on the machine
     if rule := setup.protocol.exemplars:
         options["epc" if rule.per == "class" else "memory_total"] = rule.count
     return options

@@ -41,9 +41,8 @@ def planned_key(fixed: FixedMethod, setup: Setup, recipes: object, is_balanced: 
 
 def first_task_key(planned: str, method: Method[Any], arithmetic: dict[str, Any]) -> str:
     """Adds where the job runs, and the untrained method that it starts from."""
-    losses = [
-        getattr(stage.loss, "__qualname__", "") for stage in method.stages(method.task) if isinstance(stage, Train)
-    ]
+    trained = [stage for stage in method.stages(method.task) if isinstance(stage, Train)]
+    losses = [getattr(loss, "__qualname__", "") for stage in trained for loss in stage.losses]
     return digest(planned, arithmetic, state_digest(method), losses)[:24]
 
 

@@ -47,7 +47,7 @@ def tune_methods(experiment: Experiment, trials: int, metric: str) -> tuple[Tabl
     uri = tracking.uri if tracking else "none"
     plans = make_plans(experiment.but(validation=True, out=experiment.out / TUNING_FOLDER, tracking_uri=uri, tuned=[]))
     spaces = [_space(plan) for plan in plans]
-    log.info("%s", choose_hardware(experiment))
+    log.info("%s", choose_hardware(experiment, plans[0].protocol))
     data: list[dict[str, Any]] = []
     chosen = {}
     for plan, space in zip(plans, spaces, strict=True):

@@ -26,12 +26,15 @@ class Pool(Enum):
     BALANCED_RANDOM = "exemplars, and as many random new images"
 
 
+Loss = Callable[[Batch], dict[str, Tensor]]
+
+
 @dataclass(frozen=True)
 class Train:
     """Gradient steps on the sum of the named terms that `loss` returns."""
 
     name: str
-    loss: Callable[[Batch], dict[str, Tensor]]
+    loss: Loss
     recipe: Recipe
     data: Pool = Pool.NEW_AND_EXEMPLARS
     trains: Sequence[nn.Module] | None = None
@@ -40,6 +43,12 @@ class Train:
     """The modules whose BatchNorm layers use and track batch statistics. By default those in `trains`."""
     freezes: Sequence[nn.Module] = ()
     """Parts of those modules that are left out of both."""
+    further_losses: Sequence[Loss] = ()
+    """More terms of the same step. Each runs after the backward pass of the one before, and so in its memory."""
+
+    @property
+    def losses(self) -> list[Loss]:
+        return [self.loss, *self.further_losses]
 
 
 @dataclass(frozen=True)

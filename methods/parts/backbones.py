@@ -36,8 +36,8 @@ class ConvNorm(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         conv, norm = self.conv, self.norm
         # Folding rescales every weight, which repays only where there are far more activations than weights.
-        # On CUDA it never does: the bias is added in a pass of its own there.
-        if norm.training or maps.is_cuda or maps.numel() < 8 * conv.weight.numel():
+        # On a GPU it never does: the bias is added in a pass of its own there.
+        if norm.training or not maps.is_cpu or maps.numel() < 8 * conv.weight.numel():
             return norm(conv(maps))
         assert norm.running_mean is not None and norm.running_var is not None
         scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)

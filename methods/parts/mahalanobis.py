@@ -5,6 +5,7 @@ import logging
 import torch
 from torch import Tensor
 
+from cilbench.methods.parts.doubles import in_float64
 from cilbench.methods.parts.heads import wide_linear
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ def shrink(covariance: Tensor, gamma1: float, gamma2: float, skip_zeros: bool = 
 
 def whitener(points: Tensor, gamma1: float, gamma2: float, passes: int) -> Tensor:
     """W with W W^T = the inverse of the points' shrunken correlation matrix: a distance is then |delta W|^2."""
-    points = points.double()
+    points = in_float64(points)
     identity = torch.eye(points.shape[1], dtype=points.dtype, device=points.device)
     if (points == points[0]).all():
         return identity

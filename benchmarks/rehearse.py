@@ -1,0 +1,38 @@
+"""`make gpu-check` and `make reproduce`, whole but shortened, on the CPU and on noise. It shows that they still run.
+
+python benchmarks/rehearse.py
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from reproduce import ORDER
+from timing import write_noise
+
+ROOT = Path(__file__).parents[1]
+SMALL = "--device cpu --side 8 --backbone resnet8 --epochs-scale 0.001"
+
+
+def make(*words: str, cache: str) -> str:
+    command = ["make", "--silent", f"PYTHON={sys.executable}", *words]
+    environment = os.environ | {"CILBENCH_CACHE": cache}
+    output = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=False)
+    print(output.stdout)
+    output.check_returncode()
+    return output.stdout
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        make("gpu-check", "DEVICE=cpu", "SHORT=1", cache=scratch)
+        cifar, cub = (write_noise(Path(scratch, f"{classes}.npz"), classes, 2, 8) for classes in (100, 200))
+        ledger = make("reproduce", f"CIFAR={cifar}", f"CUB={cub}", f"OPTIONS={SMALL} --out {scratch}", cache=scratch)
+    if ledger.count("(shortened)") != len(ORDER):
+        sys.exit("the ledger lacks a run")
+
+
+if __name__ == "__main__":
+    main()
