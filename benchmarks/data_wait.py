@@ -2,8 +2,8 @@
 
 python benchmarks/data_wait.py [--images-per-second 5000] [--epochs 200]
 
-The real trainer and feed run on the meta device, so the host does all of its work and the device none. A clock stands in
-for the GPU: it works through the steps that it has been given, and the host waits for it at each epoch's end.
+The real trainer and feed run on the meta device, so the host does all of its work and the device none. A clock stands
+in for the GPU: it works through the steps that it has been given, and the host waits for it at each epoch's end.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from timing import header, row
 
 from cilbench.data import feed
 from cilbench.data.store import Images
+from cilbench.engine.batches import Reading
 from cilbench.engine.conditions import Conditions
 from cilbench.engine.training import Trainer
 from cilbench.methods import Batch, Recipe, Train
@@ -43,10 +44,12 @@ class Paced(Trainer):
 def share_waited(room: int, epochs: int) -> float:
     pixels = np.random.default_rng(0).integers(256, size=IMAGES * 3 * SHAPE[0] * SHAPE[1], dtype=np.uint8)
     images = Images(pixels, np.array([SHAPE] * IMAGES), np.zeros(IMAGES, dtype=int))
-    source = feed.Feed(images, [0], make_plans(Experiment.of(methods="create", protocol="cub_b0_inc20"))[0].protocol, META)
+    source = feed.Feed(
+        images, [0], make_plans(Experiment.of(methods="create", protocol="cub_b0_inc20"))[0].protocol, META
+    )
     list(source.augmented(np.arange(512), 128, [0]))  # the meta device's first operations import their code
     stage = Train("base", dict, Recipe(epochs=epochs, lr=1))
-    trainer = Paced(torch.nn.Linear(1, 1), stage, source, np.arange(IMAGES), [0], Conditions(0, META))
+    trainer = Paced(torch.nn.Linear(1, 1), stage, Reading(source, np.arange(IMAGES)), [0], Conditions(0, META))
     with patch.object(feed, "room_for_large_images", lambda _: room):
         start = time.perf_counter()
         list(trainer.steps())

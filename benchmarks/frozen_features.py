@@ -22,7 +22,9 @@ def main() -> None:
         model, data = model.bfloat16(), write_noise(Path(scratch, "noise.npz"), 2, IMAGES // 2, 32, 1)
         options = ["--methods", "simplecil", "--protocol", "custom_b0_inc2", "--data", data, "--precision", "bf16"]
         for turn in range(3):
-            run = timed("run", *options, "--backbone", f"timm:{MODEL}", "--weights", weights, cache=Path(scratch, str(turn)))
+            run = timed(
+                "run", *options, "--backbone", f"timm:{MODEL}", "--weights", weights, cache=Path(scratch, str(turn))
+            )
             ours.append(IMAGES / run.records[0].tasks[0].stages[0].seconds)
             bare.append(max(bare_rate(model, size) for size in (8, 32)))
     header("ours", "bare, at its better batch size", "share %")

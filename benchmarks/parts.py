@@ -103,7 +103,10 @@ def main() -> None:
     with running_on(device, plan("create", "cifar100_b0_inc10").protocol):
         for name, prepare in parts(device):
             if arguments.only in name:
-                print(f"| {name} | {1000 * median_seconds(prepare(), device, 1 if arguments.short else 5):,.1f} |", flush=True)
+                print(
+                    f"| {name} | {1000 * median_seconds(prepare(), device, 1 if arguments.short else 5):,.1f} |",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -15,13 +15,14 @@ from timing import header, row
 
 from cilbench.data.feed import Feed
 from cilbench.data.store import Images
+from cilbench.engine.batches import Reading, random_batch
 from cilbench.engine.conditions import Conditions
 from cilbench.engine.device import place
 from cilbench.engine.growth import build, grow
 from cilbench.engine.modes import training
 from cilbench.engine.process import own_the_process, running_on
 from cilbench.engine.training import Trainer
-from cilbench.methods import Batch, Method, Pool, Train
+from cilbench.methods import Method, Train
 from cilbench.methods.core.registry import built_in_modules
 from cilbench.methods.parts.backbones import make_backbone
 from cilbench.planning.options import Experiment
@@ -37,6 +38,12 @@ NEEDS: dict[tuple[str, str], dict[str, int]] = {
     ("beef", "fuse"): {"statistics": 2, "frozen": 1},
     ("foster", "compress"): {"train": 1, "frozen": 2},
     ("pass", "learn"): {"train": 4, "frozen": 4},
+    **{(name, "learn"): {"train": 1, "frozen": 1} for name in ("bic", "lucir", "podnet", "ssre")},
+    ("podnet", "balance"): {"train": 1, "frozen": 1},
+    ("derpp", "learn"): {"train": 3},
+    ("er-ace", "learn"): {"train": 2},
+    ("il2a", "learn"): {"train": 5, "frozen": 5},
+    ("tagfex", "learn"): {"train": 4, "frozen": 6},
 }
 """Any other stage needs one pass of `train`, but MEMO's, which needs one of its own forked network."""
 CPU = torch.device("cpu")
@@ -61,10 +68,9 @@ def medians(works: list[Callable[[], object]], repeats: int = 3) -> list[float]:
 
 
 def time_stage(method: Method, stage: Train, size: int, conditions: Conditions) -> list[float]:
-    protocol, task = method.protocol, method.task
-    images = torch.randn(size, 3, protocol.side, protocol.side).contiguous(memory_format=torch.channels_last)
-    only_new = method.keeps == "no images" or stage.data is Pool.NEW
-    batch = Batch(images, torch.randint(task.old_classes * only_new, task.classes, (size,)))
+    protocol, batch = method.protocol, random_batch(method, stage, size, CPU)
+    batch = batch._replace(replayed=tuple(random_batch(method, stage, size, CPU) for _ in batch.replayed))
+    images = batch.images
     bare = make_backbone(protocol.backbone, protocol.side)
     place(bare, CPU, conditions.precision)
     needs = NEEDS.get((method.name, stage.name), {"train": 1})
@@ -73,7 +79,7 @@ def time_stage(method: Method, stage: Train, size: int, conditions: Conditions) 
         passes = [lambda: method.features(images).sum().backward()]
     feed = Feed(Images(np.empty(0), np.ones((size, 2), dtype=int), np.zeros(size, dtype=int)), [0], protocol, CPU)
     with training(method, stage):
-        trainer = Trainer(method, stage, feed, np.arange(size), [0], conditions)
+        trainer = Trainer(method, stage, Reading(feed, np.arange(size)), [0], conditions)
         step, *each = medians([partial(trainer.step, batch), *passes])
     return [step, float(np.dot(each, list(needs.values())))]
 

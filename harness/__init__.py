@@ -16,4 +16,6 @@ def __getattr__(name: str) -> Any:
     """The interface imports torch and pandas, so it is loaded on first use."""
     if name in __all__:
         return getattr(import_module("cilbench.api"), name)
+    if name == "testing":
+        return import_module("cilbench.testing")
     raise AttributeError(f"module 'cilbench' has no attribute '{name}'")

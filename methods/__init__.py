@@ -3,8 +3,8 @@
 from cilbench.methods.core.config import FromScratch, MethodConfig, Range, Recipe
 from cilbench.methods.core.interface import Method
 from cilbench.methods.core.registry import register
-from cilbench.methods.core.roles import auxiliary, teacher_of, training_only
-from cilbench.methods.core.stages import Batch, Fit, Pool, Stage, Train
+from cilbench.methods.core.roles import Scratch, auxiliary, teacher_of, training_only
+from cilbench.methods.core.stages import Batch, Fit, Pool, Replays, Stage, Train, Visit
 from cilbench.methods.parts.heads import LinearHead
 from cilbench.methods.parts.losses import distillation
 from cilbench.protocols.protocol import Protocol
@@ -21,9 +21,12 @@ __all__ = [
     "Protocol",
     "Range",
     "Recipe",
+    "Replays",
+    "Scratch",
     "Stage",
     "Task",
     "Train",
+    "Visit",
     "auxiliary",
     "distillation",
     "register",

@@ -20,6 +20,7 @@ from cilbench.methods import (
 )
 from cilbench.methods.parts.backbones import Branches
 from cilbench.methods.parts.linear import LinearConfig, LinearMethod
+from cilbench.methods.parts.losses import new_or_old_cross_entropy
 from cilbench.methods.parts.recipes import survey_recipe
 
 
@@ -59,8 +60,7 @@ class Der(LinearMethod[DerConfig]):
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         features = self.features(batch.images)
         logits, old_classes = self.head(features), self.task.old_classes
-        # The new branch alone must tell the new classes from each other and from "anything old", which is 0.
-        aux = F.cross_entropy(self.aux_head(features[:, -self.dim :]), (batch.labels - old_classes + 1).clamp(min=0))
+        aux = new_or_old_cross_entropy(self.aux_head(features[:, -self.dim :]), batch.labels, old_classes)
         terms = {"ce": F.cross_entropy(logits, batch.labels), "aux": self.config.aux_weight * aux}
         if self.distils:
             # The previous network's backbones are the frozen ones, so its logits cost no pass of their own.

@@ -22,15 +22,14 @@ from cilbench.methods import (
     register,
     teacher_of,
 )
+from cilbench.methods.parts.backbones import set_batch_norm_momentum
 from cilbench.methods.parts.heads import by_class, with_rows
-from cilbench.methods.parts.recipes import unpublished
-
-_ADAM = FromScratch(epochs=101, lr=1e-3, batch_size=64, weight_decay=2e-4, optimizer="adam", milestones=(45, 90))
+from cilbench.methods.parts.recipes import PASS_ADAM, unpublished
 
 
 class PassConfig(MethodConfig):
-    base: Recipe = _ADAM
-    learn: Recipe = _ADAM
+    base: Recipe = PASS_ADAM
+    learn: Recipe = PASS_ADAM
     temperature: PositiveFloat = 0.1
     """Divides the logits in both cross-entropies."""
     proto_weight: NonNegativeFloat = 10.0
@@ -58,7 +57,7 @@ class Pass(Method[PassConfig]):
         return PassConfig(
             source="published for ImageNet-100",
             base=FromScratch(epochs=160, lr=0.1, batch_size=64, milestones=(80, 120, 150)),
-            learn=FromScratch.like(_ADAM, epochs=100),
+            learn=FromScratch.like(PASS_ADAM, epochs=100),
             temperature=1,
             batch_norm_momentum=0.1,
         )
@@ -73,9 +72,7 @@ class Pass(Method[PassConfig]):
     def grow(self, task: Task) -> None:
         if not task.is_first:
             self.teacher = teacher_of(self.backbone)
-            for module in self.backbone.modules():
-                if isinstance(module, nn.BatchNorm2d):
-                    module.momentum = self.config.batch_norm_momentum
+            set_batch_norm_momentum(self.backbone, self.config.batch_norm_momentum)
         self.head.add_classes(task.new_classes)
         self.rotation_head.add_classes(3 * task.new_classes)
         self.prototypes = with_rows(self.prototypes, task.new_classes)
@@ -114,9 +111,9 @@ class Pass(Method[PassConfig]):
             self.radius.copy_(torch.stack(variances).mean().sqrt())
 
 
-def with_rotations(batch: Batch) -> Batch:
+def with_rotations(batch: Batch) -> tuple[Tensor, Tensor]:
     """Each image turned 0 to 3 times anticlockwise, every turn with a label of its own."""
     pixels = batch.images.permute(0, 2, 3, 1)  # stacked in this order, the result is channels-last
     images = torch.stack([pixels.rot90(turns, (1, 2)) for turns in range(4)], dim=1).flatten(0, 1)
     labels = 4 * batch.labels[:, None] + torch.arange(4, device=batch.labels.device)
-    return Batch(images.permute(0, 3, 1, 2), labels.flatten())
+    return images.permute(0, 3, 1, 2), labels.flatten()

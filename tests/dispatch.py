@@ -19,7 +19,9 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, operation, _, arguments=(), options=None):
         result = operation(*arguments, **options or {})
         # Aliases, since an operation such as `unsqueeze_` may later change a tensor's shape.
-        self.calls.append(tree_map_only(torch.Tensor, torch.Tensor.detach, (operation, arguments, options or {}, result)))
+        self.calls.append(
+            tree_map_only(torch.Tensor, torch.Tensor.detach, (operation, arguments, options or {}, result))
+        )
         return result
 
     @property

@@ -9,9 +9,10 @@ from support import CPU, METHODS, grown, protocol_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import cilbench
+from cilbench.engine.batches import random_batch
 from cilbench.engine.device import place
 from cilbench.engine.modes import training
-from cilbench.methods import Batch, Train
+from cilbench.methods import Train
 
 PROTOCOL = protocol_of("custom_b0_inc2", side=16, backbone="resnet8")
 
@@ -31,17 +32,10 @@ def training_stages(name, device=CPU):
                     yield method, index, stage
 
 
-def batch_for(method, device=CPU):
-    lowest = 0 if method.keeps != "no images" else method.task.old_classes
-    return Batch(
-        torch.randn(32, 3, 16, 16, device=device), torch.randint(lowest, method.task.classes, (32,), device=device)
-    )
-
-
 def test_a_step_compiles_into_one_graph(name):
     for method, _, stage in training_stages(name):
         torch.compiler.reset()
-        batch = batch_for(method)
+        batch = random_batch(method, stage, 32, CPU)
         eager, losses = partial(terms_of, stage), []
         for loss in (eager, torch.compile(eager, fullgraph=True, backend="aot_eager")):
             state = copy.deepcopy(method.state_dict())
@@ -54,7 +48,7 @@ def test_a_step_compiles_into_one_graph(name):
 
 def test_forward_and_backward_read_no_values(name):
     for method, _, stage in training_stages(name, torch.device("meta")):
-        sum(terms_of(stage, batch_for(method, "meta")).values()).backward()
+        sum(terms_of(stage, random_batch(method, stage, 32, "meta")).values()).backward()
         assert all(weight.grad.is_meta for weight in method.parameters() if weight.requires_grad)
 
 
@@ -73,20 +67,25 @@ def test_a_loss_runs_on_fake_cuda_tensors(name, monkeypatch):
                             if real is not None
                         }
                     )
-            terms = terms_of(stage, batch_for(method, "cuda"))
+            terms = terms_of(stage, random_batch(method, stage, 32, "cuda"))
         assert {(term.device.type, term.shape) for term in terms.values()} == {("cuda", ())}
 
 
-def test_bf16_agrees_with_float32_on_the_cpu(name, device):
+def test_bf16_agrees_with_float32_on_the_cpu(name, device, monkeypatch):
+    def on_the_host(draw):  # since each device draws other numbers from one seed
+        return lambda *shape, device=CPU, **options: draw(*shape, **options).to(device)
+
+    for function in ("rand", "randint"):
+        monkeypatch.setattr(torch, function, on_the_host(getattr(torch, function)))
     for method, index, stage in training_stages(name):
         torch.manual_seed(0)
         method.zero_grad()  # a copy takes no gradients along
-        fast, batch = copy.deepcopy(method), batch_for(method)
+        fast, batch = copy.deepcopy(method), random_batch(method, stage, 32, CPU)
         place(fast, torch.device(device), "bf16")
         results = []
         for network, own, where in ((method, stage, "cpu"), (fast, fast.stages(fast.task)[index], device)):
-            terms = terms_of(own, Batch(*(part.to(where) for part in batch)))
-            terms.pop("proto", None)  # its random draws differ between devices
+            torch.manual_seed(0)
+            terms = terms_of(own, batch.map(lambda part, where=where: part.to(where)))
             (total := sum(terms.values())).backward()
             gradients = [weight.grad.flatten().cpu() for weight in network.parameters() if weight.grad is not None]
             results.append((total.item(), torch.cat(gradients)))

@@ -157,20 +157,25 @@ def test_the_next_epoch_is_loaded_while_this_one_is_trained_on(monkeypatch):
     load = feed._load
     monkeypatch.setattr(feed, "_ahead", prefetched)  # as on a GPU
     monkeypatch.setattr(feed, "_load", lambda rows, rng: loaded.append(rows[0]) or load(rows, rng))
-    batches = feed.epochs(epochs, 4)
+    batches = (batch for _, batch in feed.epochs(epochs, 4))
     first = next(batches)
     wait_until(lambda: loaded == [0, 7], seconds=20)
     torch.testing.assert_close([first, *batches], expected, atol=0, rtol=0)
 
 
 def mixed_sizes(shapes):
-    pixels = [np.random.default_rng(0).integers(256, size=3 * height * width, dtype=np.uint8) for height, width in shapes]
+    pixels = [
+        np.random.default_rng(0).integers(256, size=3 * height * width, dtype=np.uint8) for height, width in shapes
+    ]
     return Images(np.concatenate(pixels), np.array(shapes), np.zeros(len(shapes), dtype=int))
 
 
 def test_crops_on_the_device_match_torchvisions(device, monkeypatch):
     monkeypatch.setattr(resident, "_WINDOW_PIXELS", 2**21)
-    images, rows = mixed_sizes([(375, 500), (9, 9), (700, 90), (30, 1000), (1, 1), (224, 224)]), np.array([0, 2, 3, 4, 5] * 3)
+    images, rows = (
+        mixed_sizes([(375, 500), (9, 9), (700, 90), (30, 1000), (1, 1), (224, 224)]),
+        np.array([0, 2, 3, 4, 5] * 3),
+    )
     boxes = random_boxes(images.shapes[rows], 0.05, np.random.default_rng(0))
     boxes[:5] = np.pad(images.shapes[rows[:5]], ((0, 0), (2, 0)))  # whole images, up to the pool's last byte
     crops = ResidentImages(images, rows, torch.device(device)).crops(rows, boxes, 224).cpu()

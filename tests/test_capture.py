@@ -13,7 +13,9 @@ from support import CPU, METHODS, coloured, grown, protocol_of
 from cilbench.data.feed import Feed
 from cilbench.data.store import Images
 from cilbench.engine import capture
+from cilbench.engine.batches import Reading
 from cilbench.engine.conditions import Conditions
+from cilbench.engine.kept import KeptValues
 from cilbench.engine.modes import training
 from cilbench.engine.training import Trainer
 from cilbench.methods import Pool, Train
@@ -38,22 +40,26 @@ class Steps:
         self.stage = replace(stage, recipe=recipe, **changes)
         only_new = method.keeps == "no images" or stage.data is Pool.NEW
         rows = np.random.default_rng(0).permutation(feed.rows_of(task.old_classes * only_new, task.classes))[:10]
+        self.kept = KeptValues(method.kept_per_image, device)
+        self.kept.hold(np.arange(30))
+        reading = Reading(feed, rows, np.arange(3) if stage.replay else None, self.kept)
         with training(self.method, self.stage):
-            self.trainer = Trainer(self.method, self.stage, feed, rows, [0], Conditions(0, device, compile=compile))
+            self.trainer = Trainer(self.method, self.stage, reading, [0], Conditions(0, device, compile=compile))
         self.monkeypatch = monkeypatch
 
     def learnt(self):
         states = [value for state in self.trainer.optimizer.state.values() for value in state.values()]
-        return [*self.method.state_dict().values(), *states, *self.trainer.sums.values()]
+        return [*self.method.state_dict().values(), *states, self.kept.values, *self.trainer.sums.values()]
 
     def take(self, count):
-        if self.trainer.feed.device == CPU:
+        if self.trainer.device == CPU:
             self.monkeypatch.setattr(capture, "recorder_for", lambda device: Tape(device, self.learnt, self.replays))
         with training(self.method, self.stage):
             return list(islice(self.trainer.steps(), count))
 
     def continuing(self, other):
         self.method.load_state_dict(other.method.state_dict())
+        self.kept.load_state_dict(copy.deepcopy(other.kept.state_dict()))
         self.trainer.load_state_dict(copy.deepcopy(other.trainer.state_dict()))
         return self
 
@@ -83,7 +89,9 @@ def test_a_run_continues_under_another_mode(modes, monkeypatch):
 
 def test_the_tape_keeps_a_python_number_as_a_graph_would(monkeypatch):
     monkeypatch.setattr(Trainer, "_set_rate", lambda self, rate: self.optimizer.param_groups[0].update(lr=rate))
-    eager, replayed = (Steps(grown("replay", PROTOCOL, 1), 0, mode, monkeypatch).take(STEPS) for mode in ("off", "graphs"))
+    eager, replayed = (
+        Steps(grown("replay", PROTOCOL, 1), 0, mode, monkeypatch).take(STEPS) for mode in ("off", "graphs")
+    )
     assert eager[:6] == replayed[:6]
     assert eager[-1] != replayed[-1]
 

@@ -1,7 +1,6 @@
 """What every registered method must do."""
 
 import copy
-import dataclasses
 import re
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,25 +11,23 @@ import torch
 from support import (
     CPU,
     METHODS,
-    arrays,
     grown,
     lean,
     protocol_of,
     same_weights,
-    unregistered_learning,
     weights,
     write_npz,
 )
 
 import cilbench
 from cilbench.engine import loop as loop_module
-from cilbench.engine.loop import TaskLoop
 from cilbench.engine.modes import training
 from cilbench.methods import Train
 from cilbench.methods.core.registry import built_in
 from cilbench.planning.options import Experiment
 from cilbench.planning.plans import make_plans
 from cilbench.records.record import read_record
+from cilbench.testing import check
 
 pytestmark = pytest.mark.parametrize("method", METHODS)
 
@@ -86,28 +83,8 @@ def test_the_seed_alone_decides(method, tiny):
     assert not same_weights(first, weights(run(method, tiny, seeds=2, order_seed=0, out="a")))
 
 
-def test_old_images_outside_the_memory_are_never_read(method, tiny, monkeypatch):
-    clean = weights(run(method, tiny, epc=2, out="clean"))
-    evaluate, spoiled = TaskLoop.end_task, []
-
-    def evaluate_then_spoil(self):
-        evaluate(self)
-        self.train.images = images = dataclasses.replace(self.train.images, pixels=self.train.images.pixels.copy())
-        kept = np.concatenate(self.exemplars.rows) if self.method.protocol.exemplars else []
-        rows = np.setdiff1d(self.train.rows_of(0, self.method.task.classes), kept)
-        images.stacked()[rows] = np.random.default_rng(0).integers(256, size=images.stacked()[rows].shape)
-        spoiled.append(len(rows))
-
-    monkeypatch.setattr(TaskLoop, "end_task", evaluate_then_spoil)
-    # Joint training reads them by design, which shows that this check can fail.
-    assert same_weights(clean, weights(run(method, tiny, epc=2, out="spoiled"))) == (method != "joint")
-    assert spoiled[0] >= 18
-
-
-def test_test_labels_change_no_weight(method, tiny):
-    data = arrays([8] * 6)
-    np.savez("shuffled.npz", **data | {"y_test": np.random.default_rng(0).permutation(data["y_test"])})
-    assert same_weights(weights(run(method, tiny, out="a")), weights(run(method, "shuffled.npz", out="b")))
+def test_keeps_the_contract(method):
+    check(built_in(method), {name.partition(".")[2]: value for name, value in lean(method).items()})
 
 
 MOVES = {
@@ -118,6 +95,11 @@ MOVES = {
     ("foster", "learn"): ({"boosted.branches.1", "boosted.head", "boosted.extra_head"}, {"boosted.branches.1"}),
     ("memo", "learn"): ({"fork.2", "head", "aux_head"}, {"fork.2"}),
     ("pass", "learn"): ({"backbone", "head", "rotation_head"}, {"backbone"}),
+    ("ssre", "learn"): ({"backbone", "head"}, set()),
+    ("tagfex", "learn"): (
+        {"branches.2", "head", "aux_head", "general", "projector", "predictor", "merge", "merge_head"},
+        {"branches.2", "general"},
+    ),
     **{(name, "learn"): ({"branches.2", "head", "aux_head"}, {"branches.2"}) for name in ("der", "dsgd", "pshd")},
 }
 
@@ -144,7 +126,3 @@ def test_stages_move_what_the_paper_says_and_nothing_else(method, tiny, monkeypa
     planned = grown(method, protocol_of("custom_b3_inc2", backbone="resnet8"), 3, device=CPU)
     names = [stage.name for stage in planned.stages(planned.task) if isinstance(stage, Train)]
     assert seen == {name: MOVES.get((method, name), ({"backbone", "head"}, {"backbone"})) for name in names}
-
-
-def test_all_learnt_state_is_registered(method, tiny, monkeypatch):
-    assert unregistered_learning(method, tiny, monkeypatch, set=lean(method)) == set()

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import METHODS, ROOT, mlflow_client, weights
+from support import ROOT, mlflow_client, weights
 
 import cilbench
 
@@ -31,7 +31,7 @@ def test_the_table_has_the_same_figures(cli):
     expected = json.loads(Path("table.json").read_text())
     columns = "params,last,avg,forgetting,bwt,old,new,top5,head,nme,backbone_params,exemplars,mb,extra_mb,time"
     rows = cli("table --format json --columns", columns).rows
-    assert {row["method"] for row in rows} == {*METHODS, "rebalance"}
+    assert {row["method"] for row in rows} == {row["method"] for row in expected} and len(rows) == 21
     assert [{name: row[name] for name in old if name != "label"} for row, old in zip(rows, expected, strict=True)] == [
         {name: value for name, value in old.items() if name != "label"} for old in expected
     ]

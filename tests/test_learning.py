@@ -5,6 +5,8 @@ from support import METHODS
 
 import cilbench
 
+MARGINS = {"pass": 20, "simplecil": 20, "fetril": 15, "ssre": 15, "il2a": 15}
+
 
 def test_the_main_job_on_digits():
     assert (cilbench.run("create,beef", "digits_b0_inc2", device="cpu")["last"] > 88).all()
@@ -20,12 +22,12 @@ def last(out):
     return lambda method, **options: cilbench.run(method, "digits_b4_inc2", out=out, device="cpu", **options)["last"][0]
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("finetune", "lwf", "pass", "simplecil")])
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("finetune", "lwf", "ewc", *MARGINS)])
 def test_methods_with_a_memory_keep_old_classes(method, last):
     assert last(method) > 85
 
 
-@pytest.mark.parametrize(("method", "margin"), [("pass", 20), ("simplecil", 20)])
+@pytest.mark.parametrize(("method", "margin"), MARGINS.items())
 def test_the_others_beat_fine_tuning(method, margin, last):
     assert last(method) > last("finetune") + margin
 

@@ -27,7 +27,7 @@ def options(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "ssre"])  # it needs our own blocks
 def test_every_method_starts_from_the_weights(method, backbone, options):
     (folder,) = cilbench.run(method, "custom_b0_inc2", set=lean(method), **options(backbone)).folder
     given = max(

@@ -94,10 +94,10 @@ class Feed:
 
     def augmented(self, rows: np.ndarray, batch_size: int, seed: Sequence[int], skip: int = 0) -> Iterator[Batch]:
         """Batches of the rows in the order given. Skipping some leaves the others exactly as they would have been."""
-        return self.epochs([Epoch(rows, seed, skip)], batch_size)
+        return (batch for _, batch in self.epochs([Epoch(rows, seed, skip)], batch_size))
 
-    def epochs(self, epochs: Iterable[Epoch], batch_size: int) -> Iterator[Batch]:
-        """Their batches one after another, from one producer, which loads an epoch's start during the one before."""
+    def epochs(self, epochs: Iterable[Epoch], batch_size: int) -> Iterator[tuple[np.ndarray, Batch]]:
+        """Their batches with their rows, from one producer, which loads an epoch's start during the one before."""
         per_chunk = max(1, _CHUNK_PIXELS[self._processor] // (batch_size * self.protocol.augmented_side**2))
         chunks = (chunk for epoch in epochs for chunk in _chunks(epoch, batch_size, per_chunk))
         # What is on the device already needs no other thread.
@@ -106,7 +106,7 @@ class Feed:
             images = augmented(loaded.to(self.device, non_blocking=True), self.distortions, chunk.rng)
             labels = on_device(self.labels[chunk.rows], self.device)
             for start, end in pairwise(chunk.edges):
-                yield Batch(normalised(images[start:end], self.protocol), labels[start:end])
+                yield chunk.rows[start:end], Batch(normalised(images[start:end], self.protocol), labels[start:end])
 
     def _staged(self, rows: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
         return staged(self._load(rows, rng), self.device)

@@ -18,6 +18,11 @@ def images_held(method: Method[Any], protocol: Protocol, class_sizes: Sequence[i
     return protocol.exemplars.held(class_sizes) if protocol.exemplars else [0] * len(class_sizes)
 
 
+def exemplar_bytes(method: Method[Any]) -> int:
+    """An image, and the numbers that are kept with it."""
+    return image_bytes(method.protocol.side) + BYTES_PER_PARAMETER * method.kept_per_image
+
+
 def footprint(method: Method[Any], exemplars: int) -> Footprint:
     parameters: Counter[Role] = Counter()
     statistic_bytes = 0
@@ -36,8 +41,8 @@ def footprint(method: Method[Any], exemplars: int) -> Footprint:
         for buffer in module.buffers(recurse=False):
             if charged and id(buffer) in saved:
                 statistic_bytes += buffer.numel() * buffer.element_size()
-        if isinstance(module, Backbone) and role is Role.PREDICTS:
-            backbone_parameters |= {id(tensor): tensor.numel() for tensor in module.parameters()}
+        if module in in_backbones and role is Role.PREDICTS:
+            backbone_parameters |= {id(tensor): tensor.numel() for tensor in module.parameters(recurse=False)}
     if method.headline == "nme":
         statistic_bytes += BYTES_PER_PARAMETER * method.task.classes * method.feature_dim
     return Footprint(
@@ -45,7 +50,7 @@ def footprint(method: Method[Any], exemplars: int) -> Footprint:
         backbone_params=sum(backbone_parameters.values()),
         model_bytes=BYTES_PER_PARAMETER * (parameters[Role.PREDICTS] + parameters[Role.AUXILIARY]),
         exemplars=exemplars,
-        exemplar_bytes=exemplars * image_bytes(method.protocol.side),
+        exemplar_bytes=exemplars * exemplar_bytes(method),
         statistic_bytes=statistic_bytes,
         training_bytes=BYTES_PER_PARAMETER * (parameters[Role.TRAINING_ONLY] + parameters[Role.TEACHER]),
     )

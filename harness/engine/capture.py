@@ -77,9 +77,11 @@ class CapturedStep:
         if size not in self.recorded:
             self.recorded[size] = self._record(batch)
         static, replay = self.recorded[size]
-        for buffer, values in zip(static, batch, strict=True):
+        for buffer, values in zip(static.tensors(), batch.tensors(), strict=True):
             buffer.copy_(values)
         replay()
+        if batch.kept is not None and static.kept is not None:
+            batch.kept.copy_(static.kept)
 
     def _warm_up(self, batch: Batch) -> None:
         """It settles the choice of kernels and makes the optimiser's state, neither of which can be recorded."""
@@ -90,7 +92,7 @@ class CapturedStep:
                 raise Failure(f"--compile graphs cannot replay a loss that assigns to '{name}': change it in place")
 
     def _record(self, batch: Batch) -> tuple[Batch, Work]:
-        static, (group,) = Batch(*(part.clone() for part in batch)), self.optimizer.param_groups
+        static, (group,) = batch.map(torch.clone), self.optimizer.param_groups
         group["capturable"] = True  # Adam insists on it now, and warns of it at any other time
         try:
             return static, self.recorder.record(lambda: self.step(static))

@@ -27,8 +27,12 @@ class Exemplars:
         return [len(rows) for rows in self.rows]
 
     def pool(self, pool: Pool, new: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
-        """The rows that a stage may read, given each new class's."""
+        """The rows that a stage may read, given each new class's. Equal generators make one split of held-out rows."""
         old_counts, new_counts = pool_sizes(pool, self.counts, [len(rows) for rows in new], self.rule)
+        if pool in (Pool.HELD_OUT, Pool.NOT_HELD_OUT):
+            from_end = -1 if pool is Pool.HELD_OUT else 1
+            shuffled = [rng.permutation(rows)[::from_end] for rows in (*self.rows, *new)]
+            return np.concatenate(_first(shuffled, old_counts + new_counts))
         if pool is Pool.BALANCED_HERDED:
             new = self._herded(new, new_counts)
         elif pool is Pool.BALANCED_RANDOM:

@@ -13,6 +13,7 @@ from cilbench.methods import Method, MethodConfig, Protocol, Task
 from cilbench.methods.core.backbone import Backbone
 from cilbench.methods.core.registry import MethodType
 from cilbench.methods.parts.backbones import make_backbone, wrapped
+from cilbench.protocols.errors import UsageError
 
 Network = Callable[[], torch.nn.Module]
 
@@ -37,8 +38,11 @@ def grow(method: Method[Any], task: Task, conditions: Conditions) -> None:
     device = conditions.device
     seed_torch(device, conditions.seed, _GROW, task.index)
     method.task = task
+    width = method.kept_per_image
     with device, torch.no_grad():
         method.grow(task)
+    if method.kept_per_image != width:
+        raise UsageError(f"{method.name} changes `kept_per_image` as it grows: set it once, in `build`")
     if device.type != "meta":
         place(method, device, conditions.precision)
 

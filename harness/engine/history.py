@@ -9,10 +9,13 @@ from torch import Tensor
 
 from cilbench.records.record import StageResult, TaskResult
 
+_ROWS = ("rows", "replayed_rows")
+
 
 @dataclass
 class StageUnderWay:
     rows: np.ndarray
+    replayed_rows: np.ndarray
     seconds: float = 0
     epochs: int = 0
     images_shown: float = 0
@@ -48,7 +51,8 @@ class History:
         return {
             "tasks": [result.model_dump_json() for result in self.tasks],
             "stages": [result.model_dump_json() for result in self.stages],
-            "current": self.current and vars(self.current) | {"rows": torch.tensor(self.current.rows)},
+            "current": self.current
+            and vars(self.current) | {name: torch.tensor(vars(self.current)[name]) for name in _ROWS},
             "predictions": self.predictions,
         }
 
@@ -58,6 +62,6 @@ class History:
         return cls(
             [TaskResult.model_validate_json(result) for result in state["tasks"]],
             [StageResult.model_validate_json(result) for result in state["stages"]],
-            current and StageUnderWay(**current | {"rows": current["rows"].numpy()}),
+            current and StageUnderWay(**current | {name: current[name].numpy() for name in _ROWS}),
             state["predictions"],
         )

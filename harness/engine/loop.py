@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cilbench.data.feed import Feed
 from cilbench.engine.accounting import footprint, images_held
+from cilbench.engine.batches import Reading
 from cilbench.engine.conditions import Conditions
 from cilbench.engine.costs import held_bytes
 from cilbench.engine.device import seed_torch
@@ -18,15 +19,16 @@ from cilbench.engine.evaluation import evaluate, feature_sample
 from cilbench.engine.exemplars import Exemplars
 from cilbench.engine.growth import grow
 from cilbench.engine.history import History, StageUnderWay
+from cilbench.engine.kept import KeptValues
 from cilbench.engine.modes import freeze_only, frozen_names, training
-from cilbench.engine.passes import Features, extract, fit
+from cilbench.engine.passes import Features, extract, fit, visit
 from cilbench.engine.shortage import is_out_of_memory, remedy
 from cilbench.engine.training import Trainer
-from cilbench.methods import Fit, Method, Train
+from cilbench.methods import Fit, Method, Pool, Train, Visit
 from cilbench.protocols.errors import Diverged, Failure
 from cilbench.records.record import TaskResult
 
-_POOL, _STAGE, _FINISH = 3, 4, 5
+_POOL, _STAGE, _FINISH, _HELD_OUT = 3, 4, 5, 6
 
 
 class Watcher(typing.Protocol):
@@ -47,6 +49,7 @@ class TaskLoop:
         self.tasks = method.protocol.tasks
         self.features: Features = partial(extract, method, method.features)
         self.exemplars = Exemplars(method.protocol.exemplars, partial(extract, method, method.herding_features, train))
+        self.kept = KeptValues(method.kept_per_image, conditions.device) if method.kept_per_image else None
         self.class_means: Tensor | None = None
         self.feature_sample: dict[str, np.ndarray] = {}
         self.history = History()
@@ -64,18 +67,21 @@ class TaskLoop:
     def run_stages(self, watcher: Watcher) -> None:
         """Those of the task under way that are not yet done."""
         self._catch_up()
+        self._keep_values_of([*self.exemplars.rows, *self._new_rows()])
         history, task, seed = self.history, self.method.task, self.conditions.seed
         for index, stage in list(enumerate(self.method.stages(task)))[len(history.stages) :]:
             watcher.could_stop()
             start = time.perf_counter()
             if history.current is None:
-                rng = np.random.default_rng([seed, _POOL, task.index, index])
-                history.current = StageUnderWay(self.exemplars.pool(stage.data, self._new_rows(), rng))
+                rows, replay = self._pool(stage.data, index), stage.replay if isinstance(stage, Train) else None
+                history.current = StageUnderWay(rows, self._pool(replay.pool, index) if replay else rows[:0])
             now, position = history.current, (seed, _STAGE, task.index, index)
             start -= now.seconds
             try:
                 if isinstance(stage, Fit):
                     now.peak_bytes = fit(self.method, stage, self.train, now.rows, position, self.features)
+                elif isinstance(stage, Visit):
+                    now.peak_bytes = visit(self.method, stage, Reading(self.train, now.rows, kept=self.kept), position)
                 else:
                     self._train(stage, now, position, start, watcher)
             except Diverged as error:
@@ -88,10 +94,16 @@ class TaskLoop:
             history.stages.append(now.result(stage.name, time.perf_counter() - start, held_bytes(self.method)))
             history.current = None
 
+    def _pool(self, pool: Pool, stage: int) -> np.ndarray:
+        seed, task = self.conditions.seed, self.method.task.index
+        is_split = pool in (Pool.HELD_OUT, Pool.NOT_HELD_OUT)  # all the stages of a task share it
+        rng = np.random.default_rng([seed, _HELD_OUT, task] if is_split else [seed, _POOL, task, stage])
+        return self.exemplars.pool(pool, self._new_rows(), rng)
+
     def _train(self, stage: Train, now: StageUnderWay, seed: tuple[int, ...], start: float, watcher: Watcher) -> None:
-        self._frozen = frozen_names(self.method)
+        self._frozen, reading = frozen_names(self.method), Reading(self.train, now.rows, now.replayed_rows, self.kept)
         with training(self.method, stage):
-            trainer = Trainer(self.method, stage, self.train, now.rows, seed, self.conditions)
+            trainer = Trainer(self.method, stage, reading, seed, self.conditions)
             if now.trainer:
                 trainer.load_state_dict(now.trainer)
             self._trainer, images = trainer, len(now.rows) / trainer.steps_per_epoch
@@ -112,6 +124,7 @@ class TaskLoop:
         start = time.perf_counter()
         class_sizes = np.bincount(self.train.labels)[: task.classes].tolist()
         self.exemplars.update(self._new_rows(), images_held(method, method.protocol, class_sizes))
+        self._keep_values_of(self.exemplars.rows)
         if method.protocol.exemplars:
             self.class_means = self.exemplars.class_means(partial(self.features, self.train))
         herded = time.perf_counter()
@@ -133,6 +146,10 @@ class TaskLoop:
         )
         history.tasks, history.stages = [*history.tasks, result], []
 
+    def _keep_values_of(self, classes: list[np.ndarray]) -> None:
+        if self.kept:
+            self.kept.hold(np.concatenate(classes))
+
     def _new_rows(self) -> list[np.ndarray]:
         return self.train.rows_by_class(self.method.task.old_classes, self.method.task.classes)
 
@@ -150,6 +167,7 @@ class TaskLoop:
             "method": self.method.state_dict(),
             "frozen": frozen,
             "exemplars": exemplars,
+            "kept": self.kept and self.kept.state_dict(),
             **self.history.state_dict(),
         }
 
@@ -159,3 +177,5 @@ class TaskLoop:
         self.method.load_state_dict(state["method"])
         freeze_only(self.method, state["frozen"])
         self.exemplars.rows = [np.array(rows, dtype=int) for rows in state["exemplars"]]
+        if self.kept:
+            self.kept.load_state_dict(state["kept"])

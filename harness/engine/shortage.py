@@ -2,7 +2,7 @@
 
 import torch
 
-from cilbench.methods import MethodConfig, Recipe, Stage, Train
+from cilbench.methods import MethodConfig, Recipe, Stage, Train, Visit
 from cilbench.records.record import Precision
 
 _ALLOCATORS = ("DefaultCPUAllocator", "MPS backend out of memory")
@@ -14,6 +14,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def remedy(method: str, config: MethodConfig, stage: Stage, precision: Precision) -> str:
+    if isinstance(stage, Visit):
+        return f"lower the setting of {method} that makes its batches {stage.batch_size} images large"
     if not isinstance(stage, Train):
         return "it holds the features of all its images at once, so use a machine with more or a narrower backbone"
     recipes = config.recipes()

@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cilbench.data.feed import Epoch, Feed, batch_edges
+from cilbench.engine.batches import Batches, Reading
 from cilbench.engine.capture import CapturedStep
 from cilbench.engine.conditions import Conditions
 from cilbench.engine.costs import peak_bytes
 from cilbench.engine.device import seed_torch
 from cilbench.methods import Batch, Recipe, Train
+from cilbench.methods.core.stages import LOGGED
 from cilbench.protocols.errors import Diverged
 
 
@@ -24,24 +24,27 @@ def make_optimizer(parameters: list[nn.Parameter], recipe: Recipe, rate: float |
     return torch.optim.SGD(parameters, momentum=recipe.momentum, **shared)
 
 
+def total_of(terms: dict[str, Tensor]) -> Tensor:
+    return torch.stack([term for name, term in terms.items() if not name.startswith(LOGGED)]).sum()
+
+
 class Trainer:
     """Can stop after any step and go on from its `state_dict` with the same result."""
 
     def __init__(
-        self, method: nn.Module, stage: Train, feed: Feed, rows: np.ndarray, seed: Sequence[int], conditions: Conditions
+        self, method: nn.Module, stage: Train, reading: Reading, seed: Sequence[int], conditions: Conditions
     ) -> None:
         """It trains those of the method's parameters that are not frozen."""
         parameters = [parameter for parameter in method.parameters() if parameter.requires_grad]
         if not parameters:
             raise ValueError(f"stage '{stage.name}' has nothing to train: all that it names is frozen")
         recipe, is_captured = stage.recipe.scaled(conditions.epochs_scale), conditions.compile == "graphs"
-        self.method, self.recipe, self.feed, self.seed, self.is_captured = method, recipe, feed, seed, is_captured
-        self.rows = rows.repeat(2) if len(rows) == 1 else rows  # BatchNorm needs two: here, two views
+        self.method, self.recipe, self.seed, self.is_captured = method, recipe, seed, is_captured
+        self.batches, self.device = Batches(stage, recipe, reading, seed), conditions.device
         # A recording would keep a plain number for ever.
-        rate = torch.tensor(recipe.lr, device=feed.device) if is_captured else recipe.lr
+        rate = torch.tensor(recipe.lr, device=self.device) if is_captured else recipe.lr
         self.optimizer = make_optimizer(parameters, recipe, rate)
-        self.batch_sizes: list[int] = np.diff(batch_edges(len(self.rows), recipe.batch_size)).tolist()
-        self.steps_per_epoch = len(self.batch_sizes)
+        self.steps_per_epoch = len(self.batches.sizes)
         self.steps_done = 0
         self.peak_bytes: int | None = None
         # An early step that is like the rest: the first may compile, and an epoch's last may be short.
@@ -54,11 +57,10 @@ class Trainer:
 
     def steps(self) -> Iterator[dict[str, float] | None]:
         """Yields after each step: the epoch's mean losses if it has just ended."""
-        device, step = self.feed.device, self.step
+        device, step = self.device, self.step
         if self.is_captured:
-            step = CapturedStep(self.step, self.method, self.optimizer, self.batch_sizes, device)
-        self.feed.expect(self.rows)
-        batches = self.feed.epochs(self._epochs_left(), self.recipe.batch_size)
+            step = CapturedStep(self.step, self.method, self.optimizer, self.batches.sizes, device)
+        batches = self.batches.since(self.steps_done)
         batch = next(batches, None)
         while batch is not None:
             epoch = self.steps_done // self.steps_per_epoch
@@ -74,12 +76,6 @@ class Trainer:
         (group,) = self.optimizer.param_groups
         group["lr"] = group["lr"].fill_(rate) if self.is_captured else rate
 
-    def _epochs_left(self) -> Iterator[Epoch]:
-        first, skip = divmod(self.steps_done, self.steps_per_epoch)
-        for epoch in range(first, self.recipe.epochs):
-            shuffle, augment = ([*self.seed, epoch, purpose] for purpose in (1, 2))
-            yield Epoch(np.random.default_rng(shuffle).permutation(self.rows), augment, skip if epoch == first else 0)
-
     def step(self, batch: Batch) -> None:
         # An epoch's odd last batch does not repay a compilation of its own.
         named: set[str] = set()
@@ -88,10 +84,10 @@ class Trainer:
             if twice := named & terms.keys():
                 raise ValueError(f"two losses of one stage return a term named '{twice.pop()}'")
             named.update(terms)
-            torch.stack(list(terms.values())).sum().backward()
+            total_of(terms).backward()
             for name, term in terms.items():
                 if name not in self.sums:
-                    self.sums[name] = torch.zeros_like(term)
+                    self.sums[name] = torch.zeros_like(term, dtype=torch.float32)
                 self.sums[name].add_(term.detach())
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -99,8 +95,8 @@ class Trainer:
     def measure(self, batch: Batch) -> None:
         """A step, whose peak of memory is noted with the batch and the optimiser's state."""
         states = [value for state in self.optimizer.state.values() for value in state.values()]
-        held = sum(tensor.nbytes for tensor in (*batch, *states) if isinstance(tensor, Tensor))
-        peak = peak_bytes(lambda: self.step(batch), self.feed.device)
+        held = sum(tensor.nbytes for tensor in (*batch.tensors(), *states) if isinstance(tensor, Tensor))
+        peak = peak_bytes(lambda: self.step(batch), self.device)
         self.peak_bytes = None if peak is None else held + peak
 
     def _end_epoch(self, epoch: int) -> dict[str, float]:
@@ -110,15 +106,15 @@ class Trainer:
         for total in self.sums.values():
             total.zero_()  # a recorded step goes on adding to these very tensors
         for name, value in losses.items():
-            if not math.isfinite(value):
+            if not (math.isfinite(value) or name.startswith(LOGGED)):
                 raise Diverged(f"the loss '{name}' became {value} in epoch {epoch + 1}")
-        return losses
+        return {name: value for name, value in losses.items() if math.isfinite(value)}
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps_done": self.steps_done, "sums": self.sums, "optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps_done = state["steps_done"]
-        self.sums = {name: total.to(self.feed.device) for name, total in state["sums"].items()}
+        self.sums = {name: total.to(self.device) for name, total in state["sums"].items()}
         # The groups' settings depend on `--compile`, which may have changed.
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})

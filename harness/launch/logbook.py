@@ -7,6 +7,7 @@ from typing import Any
 from cilbench.engine.checkpoints import Checkpoints
 from cilbench.engine.loop import TaskLoop
 from cilbench.launch.progress import Progress
+from cilbench.methods.core.stages import LOGGED
 from cilbench.records import folders
 from cilbench.records.journal import Journal
 from cilbench.records.record import Setup, TaskResult, headline_curve
@@ -46,7 +47,7 @@ class Logbook:
         done = history.current.epochs if history.current else 0
         if losses is not None:
             self._losses = losses
-            self.journal.add(history.epochs - 1, {f"loss/{stage}/{name}": value for name, value in losses.items()})
+            self.journal.add(history.epochs - 1, {_metric(stage, name): value for name, value in losses.items()})
         status = f"task {len(history.tasks) + 1}/{len(self.loop.tasks)} {stage} {done}/{epochs}"
         self.progress.advance(images, status, self._losses if done else {})
 
@@ -60,3 +61,7 @@ class Logbook:
         self.journal.add(number - 1, {"accuracy": headline.top1} | {f"accuracy/{k}": v for k, v in parts.items()})
         place = f"task {number}/{len(self.loop.tasks)}"
         log.info("%s: %s, %.2f%% on %d classes", self.setup.label, place, headline.top1, result.classes)
+
+
+def _metric(stage: str, term: str) -> str:
+    return f"{LOGGED}{stage}/{term.removeprefix(LOGGED)}" if term.startswith(LOGGED) else f"loss/{stage}/{term}"

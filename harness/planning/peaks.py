@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cilbench.engine.batches import random_batch
 from cilbench.engine.costs import held_bytes
 from cilbench.engine.modes import training
 from cilbench.methods import Batch, Method, Train
@@ -21,8 +22,7 @@ _IN_FLIGHT = 2
 
 def estimated_peak(method: Method[Any], stage: Train, images: int, precision: Precision) -> int | None:
     """In bytes of tensors, as `peak_mb` counts them. None for a loss that needs real values."""
-    size, side = max(2, min(images, stage.recipe.batch_size)), method.protocol.input_side
-    batch = Batch(torch.empty(size, 3, side, side, device="meta"), torch.empty(size, dtype=torch.long, device="meta"))
+    batch = random_batch(method, stage, max(2, min(images, stage.recipe.batch_size)), "meta")
     with training(method, stage) as parameters:
         try:
             activations = max(_activation_bytes(method, loss, batch, precision) for loss in stage.losses)
@@ -30,7 +30,7 @@ def estimated_peak(method: Method[Any], stage: Train, images: int, precision: Pr
             return None
     gradient_and_state = 3 if stage.recipe.optimizer == "adam" else 2
     optimising = gradient_and_state * sum(parameter.nbytes for parameter in parameters)
-    return held_bytes(method) + optimising + batch.images.nbytes + activations
+    return held_bytes(method) + optimising + sum(part.nbytes for part in batch.tensors()) + activations
 
 
 def _activation_bytes(method: Method[Any], loss: Loss, batch: Batch, precision: Precision) -> int:
@@ -40,7 +40,7 @@ def _activation_bytes(method: Method[Any], loss: Loss, batch: Batch, precision: 
         return in_float32 // (2 if is_halved else 1)
 
     terms, outputs = _with_outputs(method, loss, batch)
-    counted = {tensor.untyped_storage() for tensor in chain(method.parameters(), method.buffers(), batch)}
+    counted = {tensor.untyped_storage() for tensor in chain(method.parameters(), method.buffers(), batch.tensors())}
     held = peak = 0
     for tensor in _saved_tensors(terms):
         if (storage := tensor.untyped_storage()) not in counted:

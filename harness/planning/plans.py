@@ -19,7 +19,7 @@ from cilbench.planning.forecast import TaskForecast, forecast
 from cilbench.planning.options import NATURAL, Experiment
 from cilbench.protocols.datasets import DATASETS
 from cilbench.protocols.errors import UsageError, first_problem, unknown
-from cilbench.protocols.memory import COUNTS, MB, Count, ExemplarRule, Footprint, image_bytes
+from cilbench.protocols.memory import COUNTS, MB, Count, ExemplarRule, Footprint
 from cilbench.protocols.schedule import Schedule
 from cilbench.records.record import Precision
 from cilbench.reuse.backbones import FixedBackbone, fix_backbone
@@ -82,7 +82,7 @@ class Plan:
     def within(self, budget_bytes: int, count: Count) -> "Plan":
         """With as many exemplars as fit beside the method's largest model and statistics."""
         fixed = max(task.footprint.counted(count) - task.footprint.exemplar_bytes for task in self.tasks)
-        each, classes = image_bytes(self.protocol.side), self.protocol.classes
+        each, classes = self.tasks[-1].bytes_per_exemplar, self.protocol.classes
         least = (
             fixed + {"exemplars": classes, "no images": 0, "all images": sum(self.class_sizes)}[self.kind.keeps] * each
         )

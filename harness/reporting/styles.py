@@ -35,6 +35,7 @@ _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (4, 1.2, 1, 1.2)), (0, (7, 1.5
 _PLACES = (
     *("create", "beef", "dsgd", "pshd", "fecam", "pass", "der", "icarl", "nme-cr", "replay", "finetune"),
     *("lwf", "wa", "foster", "memo", "simplecil", "ranpac", "acil", "joint"),
+    *("bic", "podnet", "lucir", "fetril", "ewc", "derpp", "er-ace", "tagfex", "ssre", "il2a"),
 )
 _WIDTH, _LINE = 3.3, 0.14
 """In inches."""

@@ -1,7 +1,12 @@
 """A feature extractor: images in, one float32 vector each out."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+
+from cilbench.protocols.errors import UsageError
 
 
 class Backbone(nn.Module):
@@ -16,7 +21,25 @@ class Backbone(nn.Module):
         """Whether it is the protocol's network or a copy of that, and not one that a method made up."""
 
     def forward(self, images: Tensor) -> Tensor:
-        if not self.mixed_precision:
-            return self.layers(images)
-        with torch.autocast(images.device.type, torch.bfloat16):
-            return self.layers(images).float()
+        with self._precision(images):
+            features = self.layers(images)
+        return self._given(features)
+
+    def with_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The features, and what each stage gave on the way: N x channels x height x width."""
+        layers: Any = self.layers
+        with self._precision(images):
+            if hasattr(layers, "with_maps"):
+                features, maps = layers.with_maps(images)
+            elif hasattr(layers, "forward_intermediates"):  # timm's, which may list a stem or every block
+                last, maps = layers.forward_intermediates(images)
+                features, maps = layers.forward_head(last), maps[-4:]
+            else:
+                raise UsageError("this method needs the backbone's maps: give it a method `with_maps(images)`")
+        return self._given(features), [self._given(each) for each in maps]
+
+    def _precision(self, images: Tensor) -> AbstractContextManager[object]:
+        return torch.autocast(images.device.type, torch.bfloat16) if self.mixed_precision else nullcontext()
+
+    def _given(self, output: Tensor) -> Tensor:
+        return output.float() if self.mixed_precision else output

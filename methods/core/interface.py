@@ -43,6 +43,8 @@ class Method(nn.Module, ABC, Generic[ConfigT]):
 
     task: Task
     """The task being learnt."""
+    kept_per_image = 0
+    """How many float32 numbers stay with each image, as `Batch.kept`. Set in `build`, and charged for each exemplar."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

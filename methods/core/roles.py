@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -32,6 +32,15 @@ def auxiliary(module: ModuleT) -> ModuleT:
 def training_only(module: ModuleT) -> ModuleT:
     """Made afresh in every task: it counts in neither MB nor #P."""
     return _marked(module, Role.TRAINING_ONLY)
+
+
+class Scratch(nn.Module):
+    """A tensor that `grow` makes afresh for each task. It is in checkpoints, and training-only."""
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__()
+        self.values: Tensor = nn.Buffer(values.detach().clone())
+        training_only(self)
 
 
 def teacher_of(module: ModuleT) -> ModuleT:

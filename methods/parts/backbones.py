@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -39,10 +40,14 @@ class ConvNorm(nn.Module):
         # On a GPU it never does: the bias is added in a pass of its own there.
         if norm.training or not maps.is_cpu or maps.numel() < 8 * conv.weight.numel():
             return norm(conv(maps))
+        return F.conv2d(maps, *self.folded(conv, norm), conv.stride, conv.padding)
+
+    @staticmethod
+    def folded(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
+        """The weight and the bias of one convolution that does both."""
         assert norm.running_mean is not None and norm.running_var is not None
         scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
-        shift = norm.bias - norm.running_mean * scale
-        return F.conv2d(maps, conv.weight * scale.view(-1, 1, 1, 1), shift, conv.stride, conv.padding)
+        return conv.weight * scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale
 
 
 class ZeroPadShortcut(nn.Module):
@@ -65,16 +70,33 @@ class BasicBlock(nn.Module):
         self.first = ConvNorm(inputs, outputs, stride=1 if inputs == outputs else 2)
         self.second = ConvNorm(outputs, outputs)
         self.shortcut = nn.Identity() if inputs == outputs else shortcut(inputs, outputs)
+        self.ends_in_relu = True
 
     def forward(self, maps: Tensor) -> Tensor:
-        return self.second(self.first(maps).relu_()).add_(self.shortcut(maps)).relu_()
+        total = self.second(self.first(maps).relu_()).add_(self.shortcut(maps))
+        return total.relu_() if self.ends_in_relu else total
+
+
+class ResNet(nn.Sequential):
+    stage_ends: Sequence[int] = ()
+    """The place of each stage's last layer."""
+
+    def with_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        output, maps = images, []
+        for place, layer in enumerate(self):
+            output = layer(output)
+            if place in self.stage_ends:
+                maps.append(output)
+        return output, maps
 
 
 def _resnet(stem: Sequence[nn.Module], widths: Sequence[int], depths: Sequence[int], shortcut: Shortcut) -> Backbone:
     outputs = [width for width, depth in zip(widths, depths, strict=True) for _ in range(depth)]
     blocks = [BasicBlock(*pair, shortcut) for pair in zip([widths[0], *outputs], outputs, strict=False)]
     trunk, last = [*stem, *blocks[: -depths[-1]]], nn.Sequential(*blocks[-depths[-1] :])
-    return Backbone(nn.Sequential(*trunk, last, nn.AdaptiveAvgPool2d(1), nn.Flatten()), widths[-1], str(len(trunk)))
+    layers = ResNet(*trunk, last, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    layers.stage_ends = [*(len(stem) + end - 1 for end in accumulate(depths[:-1])), len(trunk)]
+    return Backbone(layers, widths[-1], str(len(trunk)))
 
 
 def _narrow_resnet(side: int, blocks: int) -> Backbone:
@@ -124,6 +146,26 @@ def wrapped(network: Callable[[], nn.Module], dim: int, side: int) -> Backbone:
             with torch.no_grad():
                 layers.eval()(torch.zeros(2, 3, side, side))
     return Backbone(layers.to(torch.get_default_device()), dim, getattr(layers, "last_stage", ""))
+
+
+def without_last_relu(backbone: Backbone) -> Backbone:
+    """So that features may be negative. Any network but our ResNets is left as it is."""
+    for block in [module for module in backbone.modules() if isinstance(module, BasicBlock)][-1:]:
+        block.ends_in_relu = False
+    return backbone
+
+
+def map_channels(backbone: Backbone, protocol: Protocol) -> list[int]:
+    """Of each of `with_maps`'s. In `build`, it refuses a backbone that has none before anything is trained."""
+    with torch.no_grad(), evaluating(backbone):
+        _, maps = backbone.with_maps(torch.zeros(2, 3, protocol.input_side, protocol.input_side))
+    return [each.shape[1] for each in maps]
+
+
+def set_batch_norm_momentum(network: nn.Module, momentum: float) -> None:
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = momentum
 
 
 def feature_width(protocol: Protocol) -> int:

@@ -35,3 +35,13 @@ def confusion_reduction(similarity: Tensor, scores: Tensor, labels: Tensor, beta
 def new_class_cross_entropy(scores: Tensor, labels: Tensor, old_classes: int) -> Tensor:
     """With the softmax over the new classes alone, so that old ones are not pushed down for being absent."""
     return F.cross_entropy(scores[:, old_classes:], labels - old_classes)
+
+
+def new_or_old_cross_entropy(scores: Tensor, labels: Tensor, old_classes: int) -> Tensor:
+    """DER's auxiliary loss: tell the new classes from each other and from "anything old", which is output 0."""
+    return F.cross_entropy(scores, (labels - old_classes + 1).clamp(min=0))
+
+
+def masked_mean(values: Tensor, chosen: Tensor) -> Tensor:
+    """The mean of the chosen values, or 0 if there are none."""
+    return (values * chosen).sum() / chosen.sum().clamp(min=1)

@@ -7,11 +7,15 @@ nothing that computes belongs here.
 from typing import Any
 
 from cilbench.methods.core.config import FromScratch
+from cilbench.methods.core.interface import ConfigT
 from cilbench.protocols.datasets import Family
 from cilbench.protocols.protocol import Protocol
 
 SURVEY_SOURCE = "the code of the CIL survey (Zhou et al., TPAMI 2024)"
 SURVEY_BASE = FromScratch(epochs=200, lr=0.1, milestones=(60, 120, 170))
+MAMMOTH_SOURCE = "Mammoth's, for CIFAR-100"
+MAMMOTH = FromScratch(epochs=50, lr=0.03, batch_size=32, momentum=0, weight_decay=0, milestones=(35, 45), decay=0.2)
+PASS_ADAM = FromScratch(epochs=101, lr=1e-3, batch_size=64, weight_decay=2e-4, optimizer="adam", milestones=(45, 90))
 
 
 def survey_recipe(epochs: int, *milestones: int) -> FromScratch:
@@ -36,6 +40,14 @@ _UNPUBLISHED: dict[Family, dict[str, dict[str, Any]]] = {
         "simplecil": {"base": DIGITS_FROZEN},
         "ranpac": {"base": DIGITS_FROZEN, "width": 1000, "ridge": None},
         "acil": {"base": DIGITS_FROZEN, "width": 1000, "ridge": 0.1},
+        "lucir": {"base": DIGITS, "learn": DIGITS},
+        "podnet": {"base": DIGITS, "learn": DIGITS, "balance": FromScratch.like(DIGITS, epochs=10, lr=0.005)},
+        "derpp": {"learn": DIGITS},
+        "er-ace": {"learn": DIGITS},
+        "tagfex": {"projection": 64},
+        "fetril": {"base": DIGITS_FROZEN},
+        "ssre": {"base": _DIGITS_ADAM, "learn": _DIGITS_ADAM, "kd_weight": 0.1, "proto_weight": 1},
+        "il2a": {"base": _DIGITS_ADAM, "learn": _DIGITS_ADAM, "kd_weight": 2},
     }
 }
 
@@ -45,3 +57,11 @@ def unpublished(method: str, protocol: Protocol) -> dict[str, Any]:
     family = protocol.facts.family
     ours = _UNPUBLISHED.get(family, {}).get(method)
     return {"source": f"none published; ours for {family}", **ours} if ours else {}
+
+
+def fitting_16_gb(config: ConfigT, protocol: Protocol, batch_size: int) -> ConfigT:
+    """For a method that has no recipe for CUB, and whose usual batches would not fit such a GPU there."""
+    if protocol.facts.family != "CUB-200":
+        return config
+    smaller = {name: type(own).like(own, batch_size=batch_size) for name, own in config.recipes().items()}
+    return config.departing(f"batches of {batch_size}, to fit 16 GB", **smaller)
