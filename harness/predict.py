@@ -51,7 +51,7 @@ class Classifier(nn.Module):
         protocol = self.method.protocol
         square = protocol.side if protocol.has_small_images else None
         pixels = decode(Path(image) if isinstance(image, str) else image, square, protocol.cache_side)
-        crop = torch.tensor(pixels).permute(2, 0, 1) if square else central_crop(pixels, protocol)
+        crop = central_crop(pixels, protocol) if protocol.crops_images else torch.tensor(pixels).permute(2, 0, 1)
         return normalised(crop[None], protocol)[0]
 
     @torch.no_grad()

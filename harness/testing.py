@@ -18,6 +18,7 @@ from cilbench.engine.process import running_on
 from cilbench.methods import Method, MethodConfig, Protocol
 from cilbench.methods.core.registry import MethodType
 from cilbench.methods.core.roles import Role, with_roles
+from cilbench.methods.parts.backbones import TOY_VIT
 from cilbench.planning.forecast import TaskForecast, forecast
 from cilbench.protocols.datasets import custom_dataset
 from cilbench.protocols.memory import ExemplarRule
@@ -41,12 +42,13 @@ class BrokenContract(AssertionError):
 
 
 def check(
-    method: MethodType, settings: Mapping[str, Any] | None = None, backbone: str = "resnet8", side: int = 8
+    method: MethodType, settings: Mapping[str, Any] | None = None, backbone: str | None = None, side: int = 8
 ) -> None:
     """Trains the method briefly on a few made-up images, and raises `BrokenContract` for the first rule that it breaks.
 
     `settings` are the method's own, without its name in front. Nothing is written to disk.
     """
+    backbone = backbone or (TOY_VIT if method.needs_vit else "resnet8")
     trials = {name: _Trial.of(method, settings or {}, backbone, side, *each) for name, each in _SCHEDULES.items()}
     main = next(iter(trials.values()))
     with running_on(_CPU, main.protocol):

@@ -1,15 +1,17 @@
 """A schedule with every condition resolved."""
 
 import math
-from typing import Self
+from typing import Literal, Self
 
-from cilbench.protocols.augmentation import Augment
+from cilbench.protocols.augmentation import Augment, Distortions, for_large_images
 from cilbench.protocols.datasets import DATASETS, SMALL_SIDE, Colour, Dataset, Interpolation, custom_dataset
 from cilbench.protocols.memory import ExemplarRule
 from cilbench.protocols.schedule import Schedule, Task, class_order
 from cilbench.protocols.values import Value
 
 CROP_RATIOS = (3 / 4, 4 / 3)
+Preprocess = Literal["model", "pilot", "pilot-uncropped"]
+_PILOTS_SMALLEST_CROP = 0.05
 
 
 class Pretrained(Value):
@@ -21,6 +23,8 @@ class Pretrained(Value):
     """The share of a large image's short side that the central crop keeps."""
     weights: str = ""
     """A hash of the weights, known once they are fetched."""
+    preprocess: Preprocess = "model"
+    """Whose way with the pixels this is. LAMDA-PILOT's treats small images as it does large ones."""
 
 
 class OwnBackbone(Value):
@@ -87,9 +91,26 @@ class Protocol(Schedule):
         return self.pretrained.input_side if self.pretrained else self.side
 
     @property
+    def preprocess(self) -> Preprocess:
+        return self.pretrained.preprocess if self.pretrained else "model"
+
+    @property
+    def crops_images(self) -> bool:
+        """Whether they are cropped straight to the input. Otherwise they are enlarged after their augmentation."""
+        return not self.has_small_images or self.preprocess != "model"
+
+    @property
     def augmented_side(self) -> int:
-        """Small images are enlarged after their augmentation. Large ones are cropped straight to the input."""
-        return self.side if self.has_small_images else self.input_side
+        return self.input_side if self.crops_images else self.side
+
+    @property
+    def smallest_crop(self) -> float:
+        return self.facts.smallest_crop if self.preprocess == "model" else _PILOTS_SMALLEST_CROP
+
+    @property
+    def distortions(self) -> Distortions:
+        is_enlarged_first = self.has_small_images and self.crops_images
+        return (for_large_images() if is_enlarged_first else self.facts.augmentations)[self.augment]
 
     @property
     def facts(self) -> Dataset:
@@ -103,4 +124,4 @@ class Protocol(Schedule):
     @property
     def is_tiny(self) -> bool:
         """Whether its operations are so small that sharing them out over cores costs more than doing them."""
-        return self.side <= 8 and self.backbone == "resnet8"
+        return self.side <= 8 and self.backbone in ("resnet8", "vit-toy")

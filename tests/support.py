@@ -15,6 +15,8 @@ from cilbench.engine.growth import build, grow
 from cilbench.engine.loop import TaskLoop
 from cilbench.methods import Protocol
 from cilbench.methods.core.registry import built_in, built_in_modules
+from cilbench.methods.parts.vit import STANDARD_VIT
+from cilbench.planning.pretrained import for_timm
 from cilbench.protocols.datasets import DATASETS, custom_dataset
 from cilbench.protocols.schedule import Schedule
 from cilbench.records.record import finished_records
@@ -24,12 +26,17 @@ ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 ON_CPU = Conditions(0, CPU)
 METHODS = list(built_in_modules())
+VIT_METHODS = ["l2p", "dualprompt", "coda-prompt", "aper", "ease", "slca", "inflora"]
 QUICK = "--backbone resnet8 --epochs-scale 0.01 --device cpu"
 
 
 def lean(method):
     """The published widths of the ridge methods take gigabytes."""
     return {f"{method}.width": 40} if method in ("ranpac", "acil") else {}
+
+
+def small_backbone(method):
+    return "vit-toy" if method in VIT_METHODS else "resnet8"
 
 
 def coloured(sizes, side, seed):
@@ -81,9 +88,15 @@ def protocol_of(name, classes=6, side=8, **changes):
     return Protocol.standard(schedule, dataset).model_copy(update=changes)
 
 
+def on_standard_vit(protocol):
+    return for_timm(protocol.model_copy(update={"backbone": STANDARD_VIT}), None)
+
+
 def grown(name, protocol, tasks, settings=None, device=CPU):
     """A method at the start of its last task, untrained."""
     kind = built_in(name)
+    if kind.needs_vit and "vit" not in protocol.backbone:
+        protocol = protocol.model_copy(update={"backbone": "vit-toy"})
     method = build(
         kind,
         kind.defaults(protocol).overridden(settings or ({"width": 40} if lean(name) else {}), name),

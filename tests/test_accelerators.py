@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import CPU, METHODS, grown, protocol_of
+from support import CPU, METHODS, grown, protocol_of, small_backbone
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import cilbench
@@ -94,6 +94,6 @@ def test_bf16_agrees_with_float32_on_the_cpu(name, device, monkeypatch):
 
 
 def test_a_run_with_graphs_in_bf16_learns_as_a_plain_one_on_the_cpu(name, device):
-    options = {"protocol": "digits_b6_inc4", "epochs_scale": 0.3}
+    options = {"protocol": "digits_b6_inc4", "epochs_scale": 0.3, "backbone": small_backbone(name)}
     fast = cilbench.run(name, device=device, precision="bf16", compile="graphs", **options)
     assert fast["avg"][0] > cilbench.run(name, device="cpu", **options)["avg"][0] - 8

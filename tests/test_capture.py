@@ -18,7 +18,7 @@ from cilbench.engine.conditions import Conditions
 from cilbench.engine.kept import KeptValues
 from cilbench.engine.modes import training
 from cilbench.engine.training import Trainer
-from cilbench.methods import Pool, Train
+from cilbench.methods import Drawn, Pool, Train
 from cilbench.protocols.errors import Failure
 
 PROTOCOL = protocol_of("custom_b0_inc2", backbone="resnet8")
@@ -37,9 +37,13 @@ class Steps:
         self.method, self.replays, feed = copy.deepcopy(method).to(device), [], feed_on(device)
         stage, task = self.method.stages(method.task)[index], method.task
         recipe = stage.recipe.but(epochs=5, batch_size=4, lr=2**-9, milestones=(2, 4), decay=0.5)
-        self.stage = replace(stage, recipe=recipe, **changes)
+        self.stage = replace(stage, recipe=recipe, rate_factors=dict.fromkeys(stage.rate_factors, 2**-3), **changes)
+        if isinstance(stage.data, Drawn):
+            first_ten = Drawn(lambda: tuple(part[:: stage.data.count // 10][:10] for part in stage.data.draw()), 10)
+            self.stage = replace(self.stage, data=first_ten)
         only_new = method.keeps == "no images" or stage.data is Pool.NEW
         rows = np.random.default_rng(0).permutation(feed.rows_of(task.old_classes * only_new, task.classes))[:10]
+        rows = np.arange(10) if isinstance(stage.data, Drawn) else rows
         self.kept = KeptValues(method.kept_per_image, device)
         self.kept.hold(np.arange(30))
         reading = Reading(feed, rows, np.arange(3) if stage.replay else None, self.kept)

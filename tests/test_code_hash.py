@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import METHODS, ROOT, lean, write_cub
+from support import METHODS, ROOT, lean, small_backbone, write_cub
 
 import cilbench
 from cilbench.data import store
@@ -49,7 +49,9 @@ def modules_that_compute(monkeypatch, method, **options):
         (store, "_write_split"),
     ):
         monkeypatch.setattr(owner, name, watched(getattr(owner, name)))
-    cilbench.run(method, "custom_b2_inc1", backbone="resnet8", epochs_scale=0.001, set=lean(method), **options)
+    cilbench.run(
+        method, "custom_b2_inc1", backbone=small_backbone(method), epochs_scale=0.001, set=lean(method), **options
+    )
     return {BY_PATH[path] for path in seen if path in BY_PATH} - {"cilbench.messages"}  # it prints the log
 
 

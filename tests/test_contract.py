@@ -11,10 +11,12 @@ import torch
 from support import (
     CPU,
     METHODS,
+    VIT_METHODS,
     grown,
     lean,
     protocol_of,
     same_weights,
+    small_backbone,
     weights,
     write_npz,
 )
@@ -31,11 +33,12 @@ from cilbench.testing import check
 
 pytestmark = pytest.mark.parametrize("method", METHODS)
 
-QUICK = {"backbone": "resnet8", "epochs_scale": 0.01, "device": "cpu"}
+QUICK = {"epochs_scale": 0.01, "device": "cpu"}
 
 
 def run(method, data, protocol="custom_b3_inc2", **options):
-    return cilbench.run(method, protocol, data=data, **QUICK | {"set": lean(method)} | options).folder[0]
+    usual = QUICK | {"set": lean(method), "backbone": small_backbone(method)}
+    return cilbench.run(method, protocol, data=data, **usual | options).folder[0]
 
 
 def at_batch_size(method, size):
@@ -62,6 +65,8 @@ def at_batch_size(method, size):
 )
 def test_runs_and_holds_what_was_predicted(method, protocol, sizes, side, options):
     options = QUICK | {"data": write_npz(Path("data.npz"), sizes, side), "set": lean(method)} | options
+    if method in VIT_METHODS or "backbone" not in options:
+        options["backbone"] = small_backbone(method)
     if "batch" in options:
         options["set"] |= at_batch_size(method, options.pop("batch"))
     (plan,) = make_plans(Experiment.of(methods=method, protocol=protocol, **options))
@@ -100,6 +105,13 @@ MOVES = {
         {"branches.2", "head", "aux_head", "general", "projector", "predictor", "merge", "merge_head"},
         {"branches.2", "general"},
     ),
+    ("l2p", "learn"): ({"prompts", "keys", "head.2"}, set()),
+    ("dualprompt", "learn"): ({"shared", "prefixes.2", "keys.2", "head.2"}, set()),
+    ("coda-prompt", "learn"): ({"keys.2", "masks.2", "prefixes.2", "head.2"}, set()),
+    ("ease", "learn"): ({"adapters.2", "head"}, set()),
+    ("slca", "learn"): ({"backbone", "unaligned.2"}, set()),
+    ("slca", "align"): ({"head.0", "head.1", "head.2"}, set()),
+    ("inflora", "learn"): ({"lora", "head.2"}, set()),
     **{(name, "learn"): ({"branches.2", "head", "aux_head"}, {"branches.2"}) for name in ("der", "dsgd", "pshd")},
 }
 
@@ -109,7 +121,8 @@ def test_stages_move_what_the_paper_says_and_nothing_else(method, tiny, monkeypa
 
     def part(name):
         name = name.replace("backbone.layers.4.", "fork.") if method == "memo" else name
-        return re.match(r"(boosted\.)?(branches\.|fork\.)?\w+", name)[0]
+        by_task = r"branches|fork|head|keys|masks|prefixes|adapters|unaligned"
+        return re.match(rf"(boosted\.)?(({by_task})\.\d|\w+)", name)[0]
 
     @contextmanager
     def watched(network, stage):
@@ -122,7 +135,9 @@ def test_stages_move_what_the_paper_says_and_nothing_else(method, tiny, monkeypa
             seen[stage.name] = set(map(part, parameters)), set(map(part, moved - parameters))
 
     monkeypatch.setattr(loop_module, "training", watched)
-    run(method, tiny)
-    planned = grown(method, protocol_of("custom_b3_inc2", backbone="resnet8"), 3, device=CPU)
+    # A task of one class would teach a head of its own nothing.
+    protocol = "custom_b0_inc2" if method in VIT_METHODS else "custom_b3_inc2"
+    run(method, tiny, protocol)
+    planned = grown(method, protocol_of(protocol, backbone="resnet8"), 3, device=CPU)
     names = [stage.name for stage in planned.stages(planned.task) if isinstance(stage, Train)]
     assert seen == {name: MOVES.get((method, name), ({"backbone", "head"}, {"backbone"})) for name in names}

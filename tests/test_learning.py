@@ -1,10 +1,11 @@
 """Default settings learn. They were chosen on validation images; these runs only check them."""
 
 import pytest
-from support import METHODS
+from support import METHODS, VIT_METHODS
 
 import cilbench
 
+FROM_SCRATCH = [name for name in METHODS if name not in VIT_METHODS]
 MARGINS = {"pass": 20, "simplecil": 20, "fetril": 15, "ssre": 15, "il2a": 15}
 
 
@@ -22,7 +23,7 @@ def last(out):
     return lambda method, **options: cilbench.run(method, "digits_b4_inc2", out=out, device="cpu", **options)["last"][0]
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("finetune", "lwf", "ewc", *MARGINS)])
+@pytest.mark.parametrize("method", [name for name in FROM_SCRATCH if name not in ("finetune", "lwf", "ewc", *MARGINS)])
 def test_methods_with_a_memory_keep_old_classes(method, last):
     assert last(method) > 85
 

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from support import METHODS, QUICK, arrays, lean, write_folders
+from support import METHODS, QUICK, arrays, lean, small_backbone, write_folders
 
 import cilbench
 from cilbench.records.record import read_record
@@ -25,10 +25,10 @@ def recorded(folder):
 
 
 def test_a_new_process_gives_the_recorded_predictions(tiny):
-    settings = lean("acil") | lean("ranpac")
-    folders = cilbench.run(
-        METHODS, "custom_b3_inc2", data=tiny, backbone="resnet8", epochs_scale=0.05, set=settings
-    ).folder
+    options = {"protocol": "custom_b3_inc2", "data": tiny, "epochs_scale": 0.05}
+    folders = [
+        cilbench.run(name, backbone=small_backbone(name), set=lean(name), **options).folder[0] for name in METHODS
+    ]
     found = json.loads(subprocess.check_output([sys.executable, "-c", PREDICT, tiny, *folders]))
     assert found == [recorded(folder) for folder in folders]
     assert len({tuple(names) for names in found}) > 3

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import METHODS, QUICK, grown, protocol_of, write_npz
+from support import METHODS, QUICK, VIT_METHODS, grown, on_standard_vit, protocol_of, write_npz
 
 import cilbench
 from cilbench.engine.training import Trainer
@@ -42,6 +42,7 @@ def test_beef_holds_one_pass_at_a_time():
 def test_every_default_recipe_on_cub_and_cifar_fits_16_gb(name):
     room = 14 * 2**30  # such a GPU offers about 15 GiB, and CUDA itself and the images take some
     for protocol in map(protocol_of, ("cub_b0_inc20", "cub_b100_inc20", "cifar100_b0_inc10")):
+        protocol = on_standard_vit(protocol) if name in VIT_METHODS else protocol
         for tasks in (1, len(protocol.tasks)):
             method = grown(name, protocol, tasks, device=torch.device("meta"))
             for stage in method.stages(method.task):

@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from support import METHODS, lean, weights, write_npz
+from support import METHODS, VIT_METHODS, lean, weights, write_npz
 
 import cilbench
 from cilbench.methods.parts.backbones import Backbone
@@ -26,8 +26,11 @@ def options(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "ssre"])  # it needs our own blocks
+@pytest.mark.parametrize(
+    ("method", "backbone"),
+    [(name, "test_vit") for name in METHODS if name != "ssre"]  # it needs our own blocks
+    + [(name, "test_resnet") for name in METHODS if name not in ("ssre", *VIT_METHODS)],
+)
 def test_every_method_starts_from_the_weights(method, backbone, options):
     (folder,) = cilbench.run(method, "custom_b0_inc2", set=lean(method), **options(backbone)).folder
     given = max(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import METHODS, QUICK, lean, outcomes, start, wait_until
+from support import METHODS, QUICK, lean, outcomes, small_backbone, start, wait_until
 
 from cilbench.engine import checkpoints
 from cilbench.engine.checkpoints import Checkpoints
@@ -61,6 +61,7 @@ def test_stopping_in_the_middle_of_epochs(cli, tiny, method, monkeypatch):
     settings = [row["setting"] for row in cli(f"list {method} --format json").rows]
     small = "".join(f" --set {name}=7" for name in settings if name.endswith("batch_size"))
     small += "".join(f" --set {name}={value}" for name, value in lean(method).items())
+    small += f" --backbone {small_backbone(method)}"
     cli(grid(method, tiny, "unbroken") + small)
     stop_at_every(3, monkeypatch)
     statuses = []

@@ -61,17 +61,17 @@ class Feed:
     def __init__(self, images: Images, order: Sequence[int], protocol: Protocol, device: torch.device) -> None:
         self.images, self.protocol, self.device = images, protocol, device
         self.labels = np.argsort(order)[images.labels]
-        self.distortions = protocol.facts.augmentations[protocol.augment]
+        self.distortions = protocol.distortions
         self._processor = "cpu" if device.type == "cpu" else "gpu"
         self._large: ResidentImages | None = None
         self._resident: Tensor | None = None
         fits = device.type == "cuda" and 3 * images.shapes.prod(1).sum() < torch.cuda.mem_get_info(device)[0] / 4
-        if fits and protocol.has_small_images:
+        if fits and not protocol.crops_images:
             self._resident = torch.tensor(images.stacked(), device=device)
 
     def expect(self, rows: np.ndarray) -> None:
         """These rows are about to be read for many epochs. Large images move to the device, if there is room."""
-        if self.protocol.has_small_images or (self._large and self._large.holds(rows)):
+        if not self.protocol.crops_images or (self._large and self._large.holds(rows)):
             return
         self._large = None
         if 3 * self.images.shapes[rows].prod(1).sum() <= room_for_large_images(self.device):
@@ -116,12 +116,12 @@ class Feed:
         images, protocol = self.images, self.protocol
         if self._resident is not None:
             return self._resident[on_device(rows, self.device)].permute(0, 3, 1, 2)
-        if protocol.has_small_images:
+        if not protocol.crops_images:
             return torch.from_numpy(images.stacked(rows)).permute(0, 3, 1, 2)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             if rng is None:
                 return torch.stack(list(pool.map(lambda row: central_crop(images[row], protocol), rows)))
-            boxes = random_boxes(images.shapes[rows], protocol.facts.smallest_crop, rng)
+            boxes = random_boxes(images.shapes[rows], protocol.smallest_crop, rng)
             if self._large and self._large.holds(rows):
                 return self._large.crops(rows, boxes, protocol.input_side)
             crops = pool.map(lambda row, box: training_crop(images[row], box, protocol.input_side), rows, boxes)

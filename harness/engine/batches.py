@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from cilbench.data.feed import Epoch, Feed, batch_edges
+from cilbench.data.transfer import on_device
+from cilbench.engine.device import seed_torch
 from cilbench.engine.kept import KeptValues
-from cilbench.methods import Batch, Method, Pool, Recipe, Train
+from cilbench.methods import Batch, Drawn, Method, Pool, Recipe, Train
 
-_SHUFFLE, _AUGMENT, _SECOND_VIEW, _DRAW, _AUGMENT_DRAWN = range(1, 6)
+_SHUFFLE, _AUGMENT, _SECOND_VIEW, _DRAW, _AUGMENT_REPLAY, _MAKE = range(1, 7)
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,29 @@ class Batches:
         """Of an epoch's batches."""
 
     def since(self, step: int) -> Iterator[Batch]:
+        data = self.stage.data
+        return self._made_by(data, step) if isinstance(data, Drawn) else self._images(step)
+
+    def _made_by(self, drawn: Drawn, step: int) -> Iterator[Batch]:
+        first, done = divmod(step, len(self.sizes))
+        for epoch in range(first, self.recipe.epochs):
+            seed_torch(self.feed.device, *self.seed, epoch, _MAKE)
+            with torch.no_grad():
+                inputs, labels = drawn.draw()
+            if not len(inputs) == len(labels) == drawn.count:
+                counts = f"{len(inputs)} inputs and {len(labels)} labels, not {drawn.count}"
+                raise ValueError(f"stage '{self.stage.name}' drew {counts}")
+            for rows in on_device(self._shuffled(epoch), self.feed.device).split(self.sizes)[done * (epoch == first) :]:
+                yield Batch(inputs[rows], labels[rows], epoch=labels.new_full((), epoch))
+
+    def _images(self, step: int) -> Iterator[Batch]:
         """What a step has written to `kept` is stored when the next batch is asked for."""
         self.feed.expect(np.concatenate([self.rows, self.replayed_rows]))
         size, replay = self.recipe.batch_size, self.stage.replay
         main = self._stream(step, self._shuffled, size, _AUGMENT)
         views = self._stream(step, self._shuffled, size, _SECOND_VIEW)
         replays = replay.count if replay and len(self.replayed_rows) else 0
-        replayed = self._stream(step, self._drawn, self._replay_size, _AUGMENT_DRAWN, replays)
+        replayed = self._stream(step, self._replayed, self._replay_size, _AUGMENT_REPLAY, replays)
         epochs = torch.arange(self.recipe.epochs, device=self.feed.device)
         for number, (rows, batch) in enumerate(main, start=step):
             yield batch._replace(
@@ -69,7 +87,7 @@ class Batches:
     def _replay_size(self) -> int:
         return min(self.stage.replay.size, len(self.replayed_rows)) if self.stage.replay else 0
 
-    def _drawn(self, epoch: int) -> np.ndarray:
+    def _replayed(self, epoch: int) -> np.ndarray:
         """An epoch's replayed batches, end to end."""
         assert self.stage.replay
         rng, count = np.random.default_rng([*self.seed, epoch, _DRAW]), self.stage.replay.count * len(self.sizes)
@@ -88,7 +106,7 @@ def random_batch(method: Method[Any], stage: Train, size: int, device: torch.dev
     def images(count: int) -> torch.Tensor:
         return torch.randn(count, side, side, 3, device=device).permute(0, 3, 1, 2)
 
-    def drawn(pool: Pool, count: int) -> Batch:
+    def noise(pool: Pool, count: int) -> Batch:
         lowest = task.old_classes if pool is Pool.NEW or method.keeps == "no images" else 0
         labels = torch.randint(
             lowest, task.old_classes if pool is Pool.EXEMPLARS else task.classes, (count,), device=device
@@ -96,7 +114,12 @@ def random_batch(method: Method[Any], stage: Train, size: int, device: torch.dev
         kept = torch.randn(count, method.kept_per_image, device=device) if method.kept_per_image else None
         return Batch(images(count), labels, kept)
 
-    batch = drawn(stage.data, size)._replace(epoch=torch.ones((), dtype=torch.long, device=device))
+    epoch = torch.ones((), dtype=torch.long, device=device)
+    if isinstance(stage.data, Drawn):
+        rows = torch.randint(stage.data.count, (size,), device=device)
+        inputs, labels = stage.data.draw()
+        return Batch(inputs[rows].detach(), labels[rows], epoch=epoch)
+    batch = noise(stage.data, size)._replace(epoch=epoch)
     if replay and not (replay.pool is Pool.EXEMPLARS and task.is_first):
-        batch = batch._replace(replayed=tuple(drawn(replay.pool, replay.size) for _ in range(replay.count)))
+        batch = batch._replace(replayed=tuple(noise(replay.pool, replay.size) for _ in range(replay.count)))
     return batch._replace(second_view=images(size)) if stage.two_views else batch

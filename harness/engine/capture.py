@@ -92,9 +92,14 @@ class CapturedStep:
                 raise Failure(f"--compile graphs cannot replay a loss that assigns to '{name}': change it in place")
 
     def _record(self, batch: Batch) -> tuple[Batch, Work]:
-        static, (group,) = batch.map(torch.clone), self.optimizer.param_groups
-        group["capturable"] = True  # Adam insists on it now, and warns of it at any other time
+        static = batch.map(torch.clone)
+        self._set_capturable(True)
         try:
             return static, self.recorder.record(lambda: self.step(static))
         finally:
-            group["capturable"] = False
+            self._set_capturable(False)
+
+    def _set_capturable(self, is_recording: bool) -> None:
+        """Adam insists on it while it is recorded, and warns of it at any other time."""
+        for group in self.optimizer.param_groups:
+            group["capturable"] = is_recording

@@ -13,6 +13,7 @@ from cilbench.methods import Method, MethodConfig, Protocol, Task
 from cilbench.methods.core.backbone import Backbone
 from cilbench.methods.core.registry import MethodType
 from cilbench.methods.parts.backbones import make_backbone, wrapped
+from cilbench.methods.parts.vit import require_vit
 from cilbench.protocols.errors import UsageError
 
 Network = Callable[[], torch.nn.Module]
@@ -31,7 +32,7 @@ def build(
     """`weights` is the file of a pre-trained backbone's, and `network` makes the user's own."""
     seed_torch(conditions.device, conditions.seed, _BUILD)
     with conditions.device:
-        return kind(config, protocol, partial(_protocols_backbone, protocol, weights, network))
+        return kind(config, protocol, partial(_protocols_backbone, kind, protocol, weights, network))
 
 
 def grow(method: Method[Any], task: Task, conditions: Conditions) -> None:
@@ -47,12 +48,16 @@ def grow(method: Method[Any], task: Task, conditions: Conditions) -> None:
         place(method, device, conditions.precision)
 
 
-def _protocols_backbone(protocol: Protocol, weights: Path | None, network: Network | None) -> Backbone:
+def _protocols_backbone(
+    kind: MethodType, protocol: Protocol, weights: Path | None, network: Network | None
+) -> Backbone:
     own = protocol.own_backbone
     backbone = (
         wrapped(network, own.dim, protocol.side) if network and own else make_backbone(protocol.backbone, protocol.side)
     )
     backbone.is_protocols = True
+    if kind.needs_vit:
+        require_vit(backbone, kind.name, protocol)
     if weights:
         backbone.layers.load_state_dict(torch.load(weights, weights_only=True))
     return backbone

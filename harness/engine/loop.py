@@ -22,9 +22,10 @@ from cilbench.engine.history import History, StageUnderWay
 from cilbench.engine.kept import KeptValues
 from cilbench.engine.modes import freeze_only, frozen_names, training
 from cilbench.engine.passes import Features, extract, fit, visit
+from cilbench.engine.remembered import RememberedFeatures
 from cilbench.engine.shortage import is_out_of_memory, remedy
 from cilbench.engine.training import Trainer
-from cilbench.methods import Fit, Method, Pool, Train, Visit
+from cilbench.methods import Drawn, Fit, Method, Pool, Train, Visit
 from cilbench.protocols.errors import Diverged, Failure
 from cilbench.records.record import TaskResult
 
@@ -47,7 +48,7 @@ class TaskLoop:
     def __init__(self, method: Method[Any], train: Feed, test: Feed, conditions: Conditions) -> None:
         self.method, self.train, self.test, self.conditions = method, train, test, conditions
         self.tasks = method.protocol.tasks
-        self.features: Features = partial(extract, method, method.features)
+        self.features: Features = RememberedFeatures(method, test)
         self.exemplars = Exemplars(method.protocol.exemplars, partial(extract, method, method.herding_features, train))
         self.kept = KeptValues(method.kept_per_image, conditions.device) if method.kept_per_image else None
         self.class_means: Tensor | None = None
@@ -94,7 +95,9 @@ class TaskLoop:
             history.stages.append(now.result(stage.name, time.perf_counter() - start, held_bytes(self.method)))
             history.current = None
 
-    def _pool(self, pool: Pool, stage: int) -> np.ndarray:
+    def _pool(self, pool: Pool | Drawn, stage: int) -> np.ndarray:
+        if isinstance(pool, Drawn):
+            return np.arange(pool.count)
         seed, task = self.conditions.seed, self.method.task.index
         is_split = pool in (Pool.HELD_OUT, Pool.NOT_HELD_OUT)  # all the stages of a task share it
         rng = np.random.default_rng([seed, _HELD_OUT, task] if is_split else [seed, _POOL, task, stage])

@@ -7,6 +7,7 @@ from torch import nn
 
 from cilbench.methods import Train
 from cilbench.methods.core.roles import Role, with_roles
+from cilbench.methods.core.stages import Part
 
 
 def tracks_statistics(module: nn.Module) -> bool:
@@ -37,22 +38,29 @@ def training(method: nn.Module, stage: Train) -> Iterator[list[nn.Parameter]]:
 
 def set_modes(method: nn.Module, stage: Train) -> list[nn.Parameter]:
     """What the method has frozen itself stays frozen, with its BatchNorm statistics unless the stage names those."""
-    trained = _parts([method] if stage.trains is None else stage.trains)
+    named = [method] if stage.trains is None else stage.trains
+    trained = _parts(named)
     trained -= _parts([module for module in method.modules() if _is_frozen(module)])
     tracking = trained if stage.updates_batch_norm is None else _parts(stage.updates_batch_norm)
-    left_out, moving = _parts(stage.freezes), set[nn.Parameter]()
+    left_out, moving, single = _parts(stage.freezes), set[nn.Parameter](), _single_parameters(named)
     for module, role in with_roles(method):
         is_student = role is not Role.TEACHER and module not in left_out
         module.training = is_student and module in (tracking if tracks_statistics(module) else trained)
-        if is_student and module in trained:
-            moving.update(module.parameters(recurse=False))
+        if is_student:
+            own = set(module.parameters(recurse=False))
+            moving |= own if module in trained else own & single
+    moving -= _single_parameters(stage.freezes)
     for parameter in method.parameters():
         parameter.requires_grad_(parameter.requires_grad and parameter in moving)
     return [parameter for parameter in method.parameters() if parameter.requires_grad]
 
 
-def _parts(modules: Iterable[nn.Module]) -> set[nn.Module]:
-    return {part for module in modules for part in module.modules()}
+def _parts(named: Iterable[Part]) -> set[nn.Module]:
+    return {part for module in named if not isinstance(module, nn.Parameter) for part in module.modules()}
+
+
+def _single_parameters(named: Iterable[Part]) -> set[nn.Parameter]:
+    return {part for part in named if isinstance(part, nn.Parameter)}
 
 
 def _is_frozen(module: nn.Module) -> bool:

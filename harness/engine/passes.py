@@ -68,6 +68,9 @@ def visit(method: Method[Any], stage: Visit, reading: Reading, seed: Sequence[in
             method.zero_grad()
     for buffer, values in zip(statistics, before, strict=True):
         buffer.copy_(values)
+    if stage.then:
+        with torch.no_grad():
+            stage.then()
     return peak
 
 

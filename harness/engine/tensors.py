@@ -6,6 +6,7 @@ import logging
 import pickle
 import re
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,8 @@ def tensor_digest(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype}{tuple(tensor.shape)}{hashlib.sha256(values.data).hexdigest()}"
 
 
-def state_digest(module: torch.nn.Module) -> str:
-    return digest({name: tensor_digest(tensor) for name, tensor in module.state_dict().items()})
+def state_digest(module: torch.nn.Module, of_tensor: Callable[[torch.Tensor], str] = tensor_digest) -> str:
+    return digest({name: of_tensor(tensor) for name, tensor in module.state_dict(keep_vars=True).items()})
 
 
 def save_tensors(path: Path, state: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Gradient steps for one stage."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,11 +18,23 @@ from cilbench.methods.core.stages import LOGGED
 from cilbench.protocols.errors import Diverged
 
 
-def make_optimizer(parameters: list[nn.Parameter], recipe: Recipe, rate: float | Tensor) -> torch.optim.Optimizer:
-    shared: dict[str, Any] = {"lr": rate, "weight_decay": recipe.weight_decay, "fused": True}
+def make_optimizer(groups: list[dict[str, Any]], recipe: Recipe) -> torch.optim.Optimizer:
+    shared: dict[str, Any] = {"weight_decay": recipe.weight_decay, "fused": True}
     if recipe.optimizer == "adam":
-        return torch.optim.Adam(parameters, betas=(recipe.momentum, 0.999), **shared)
-    return torch.optim.SGD(parameters, momentum=recipe.momentum, **shared)
+        return torch.optim.Adam(groups, betas=(recipe.momentum, 0.999), **shared)
+    return torch.optim.SGD(groups, momentum=recipe.momentum, **shared)
+
+
+def by_rate_factor(parameters: list[nn.Parameter], stage: Train) -> dict[float, list[nn.Parameter]]:
+    factors = {
+        parameter: factor
+        for part, factor in stage.rate_factors.items()
+        for parameter in (part.parameters() if isinstance(part, nn.Module) else [part])
+    }
+    groups = defaultdict(list)
+    for parameter in parameters:
+        groups[factors.get(parameter, 1.0)].append(parameter)
+    return groups
 
 
 def total_of(terms: dict[str, Tensor]) -> Tensor:
@@ -42,8 +55,12 @@ class Trainer:
         self.method, self.recipe, self.seed, self.is_captured = method, recipe, seed, is_captured
         self.batches, self.device = Batches(stage, recipe, reading, seed), conditions.device
         # A recording would keep a plain number for ever.
-        rate = torch.tensor(recipe.lr, device=self.device) if is_captured else recipe.lr
-        self.optimizer = make_optimizer(parameters, recipe, rate)
+        groups = [
+            {"params": own, "factor": factor, "lr": torch.zeros((), device=self.device) if is_captured else 0.0}
+            for factor, own in by_rate_factor(parameters, stage).items()
+        ]
+        self.optimizer = make_optimizer(groups, recipe)
+        self._set_rate(recipe.lr)
         self.steps_per_epoch = len(self.batches.sizes)
         self.steps_done = 0
         self.peak_bytes: int | None = None
@@ -73,8 +90,9 @@ class Trainer:
             yield None if self.steps_done % self.steps_per_epoch else self._end_epoch(epoch)
 
     def _set_rate(self, rate: float) -> None:
-        (group,) = self.optimizer.param_groups
-        group["lr"] = group["lr"].fill_(rate) if self.is_captured else rate
+        for group in self.optimizer.param_groups:
+            own = rate * group["factor"]
+            group["lr"] = group["lr"].fill_(own) if self.is_captured else own
 
     def step(self, batch: Batch) -> None:
         # An epoch's odd last batch does not repay a compilation of its own.

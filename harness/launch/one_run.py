@@ -19,6 +19,7 @@ from cilbench.engine.growth import build
 from cilbench.engine.loop import TaskLoop
 from cilbench.engine.passes import uses_protocols_backbone
 from cilbench.engine.process import running_on
+from cilbench.engine.remembered import RememberedFeatures
 from cilbench.engine.tensors import load_tensors, save_tensors
 from cilbench.files import replacing, write_bytes, write_text
 from cilbench.launch.logbook import Logbook
@@ -126,6 +127,9 @@ def _make_loop(job: Job, conditions: Conditions) -> TaskLoop:
     loop = TaskLoop(build(kind, config, protocol, conditions, job.weights, network), train, test, conditions)
     if job.has_frozen_features:
         loop.features = FrozenFeatures(loop.method, setup)
+    elif protocol.pretrained and getattr(loop.method, "backbone", None) in loop.method.fixed_parts():
+        cached = FrozenFeatures(loop.method, setup)
+        loop.features = RememberedFeatures(loop.method, test, {cached.weights: cached})
     return loop
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from cilbench.data.readers.class_lists import read_classes
 from cilbench.data.sizes import natural_side
 from cilbench.data.source import Source, some
-from cilbench.methods.parts.backbones import BACKBONES, TIMM
+from cilbench.methods.parts.backbones import BACKBONES, TIMM, TOY_VIT
 from cilbench.planning.options import NATURAL, Experiment
-from cilbench.planning.pretrained import for_timm, unknown_backbone
+from cilbench.planning.pretrained import as_in_pilot, for_timm, unknown_backbone
 from cilbench.protocols.datasets import DATASETS, custom_dataset
 from cilbench.protocols.errors import UsageError
 from cilbench.protocols.memory import ExemplarRule
@@ -36,13 +36,14 @@ def resolve_protocol(
     }
     protocol = standard.model_copy(update={name: value for name, value in changes.items() if value})
     if protocol.backbone.startswith(TIMM):
-        return for_timm(protocol, experiment.weights)
-    if experiment.weights:
-        raise UsageError("--weights needs --backbone timm:NAME")
+        protocol = for_timm(protocol, experiment.weights)
+        return protocol if experiment.preprocess == "model" else as_in_pilot(protocol, experiment)
+    if experiment.weights or experiment.preprocess != "model":
+        raise UsageError(f"{'--weights' if experiment.weights else '--preprocess'} needs --backbone timm:NAME")
     if backbone:
         name = backbone.entry.replace(":", ".py:")
         return protocol.model_copy(update={"backbone": name, "own_backbone": backbone.described(side)})
-    if protocol.backbone not in BACKBONES:
+    if protocol.backbone not in (*BACKBONES, TOY_VIT):
         raise unknown_backbone(protocol.backbone)
     return protocol
 

@@ -10,7 +10,7 @@ from cilbench.engine.accounting import exemplar_bytes, footprint, images_held
 from cilbench.engine.conditions import Conditions
 from cilbench.engine.growth import Network, build, grow
 from cilbench.engine.pools import pool_sizes
-from cilbench.methods import Method, MethodConfig, Pool, Protocol, Recipe, Stage, Task, Train
+from cilbench.methods import Drawn, Method, MethodConfig, Pool, Protocol, Recipe, Stage, Task, Train
 from cilbench.methods.core.registry import MethodType
 from cilbench.planning.peaks import estimated_peak
 from cilbench.protocols.errors import UsageError
@@ -72,8 +72,12 @@ def forecast(
 def _stage(
     method: Method[Any], stage: Stage, held: Sequence[int], new: Sequence[int], scale: float, peaks_in: Precision | None
 ) -> StageForecast:
-    pools = (stage.data, stage.replay.pool) if isinstance(stage, Train) and stage.replay else (stage.data,)
-    images, *_ = [sum(map(sum, pool_sizes(pool, held, new, method.protocol.exemplars))) for pool in pools]
+    pools: tuple[Pool, ...] = ()
+    if isinstance(stage.data, Drawn):
+        images = stage.data.count
+    else:
+        pools = (stage.data, stage.replay.pool) if isinstance(stage, Train) and stage.replay else (stage.data,)
+        images, *_ = [sum(map(sum, pool_sizes(pool, held, new, method.protocol.exemplars))) for pool in pools]
     if not images:
         place = f"stage '{stage.name}' of task {method.task.index + 1}"
         raise UsageError(f"{method.name} has no images for {place}: {stage.data} is empty there")

@@ -14,6 +14,7 @@ from cilbench.protocols.datasets import LARGE_SIDE
 from cilbench.protocols.errors import UsageError, first_problem, unknown
 from cilbench.protocols.limits import MAX_BUDGET_MB, MAX_RUNS, MAX_SIDE, check_limit
 from cilbench.protocols.memory import Count
+from cilbench.protocols.protocol import Preprocess
 from cilbench.protocols.schedule import DEFAULT_SEED
 from cilbench.protocols.values import Value, flatten
 from cilbench.records.record import Compile, Precision
@@ -91,6 +92,9 @@ class Experiment(Value):
         str | None, _training("NAME", "Instead of the protocol's; also timm:NAME or file.py:Class.", True)
     ] = None
     weights: Annotated[Path | None, _training("FILE", "A timm backbone's weights, instead of the hub's.", True)] = None
+    preprocess: Annotated[
+        Preprocess, _training("model|pilot|pilot-uncropped", "A timm backbone's own, or the releases' pixels.", True)
+    ] = "model"
     side: Annotated[Side | None, _training("PIXELS", "The images' size, instead of the dataset's.", True)] = None
     augment: Annotated[Augment | None, _training("NAME", "basic, cutout, autoaugment or strong.", True)] = None
     epochs_scale: Annotated[

@@ -1,5 +1,6 @@
 """Resolves an experiment into a plan for each method and protocol. All checks happen here, before any training."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from cilbench.data.readers.locate import is_at_hand, open_source
 from cilbench.data.source import Source
 from cilbench.methods import MethodConfig, Protocol
 from cilbench.methods.core.registry import MethodType
+from cilbench.methods.parts.vit import STANDARD_VIT
 from cilbench.planning.conditions import resolve_protocol
 from cilbench.planning.forecast import TaskForecast, forecast
 from cilbench.planning.options import NATURAL, Experiment
@@ -24,6 +26,8 @@ from cilbench.protocols.schedule import Schedule
 from cilbench.records.record import Precision
 from cilbench.reuse.backbones import FixedBackbone, fix_backbone
 from cilbench.reuse.methods import FixedMethod, explained, fix_method
+
+log = logging.getLogger(__name__)
 
 
 class DoesNotFit(UsageError):
@@ -105,6 +109,7 @@ class Reads:
 
     def __init__(self) -> None:
         self.method, self.backbone, self._open = cache(fix_method), cache(fix_backbone), cache(_open)
+        self.say_once = cache(log.info)
 
     def source(self, dataset: str, experiment: Experiment) -> Source:
         return self._open(dataset, experiment.data, experiment.classes, experiment.validation)
@@ -115,6 +120,7 @@ def make_plans(experiment: Experiment, reads: Reads | None = None) -> list[Plan]
     reads = reads or Reads()
     schedules = list(dict.fromkeys(map(Schedule.parse, experiment.protocol)))
     methods = {reference: reads.method(reference) for reference in experiment.methods}
+    experiment = _with_a_vit_if_needed(experiment, [method.kind for method in methods.values()], reads)
     overrides = _overrides(experiment, [method.kind.name for method in methods.values()])
     backbone = reads.backbone(experiment.backbone) if experiment.backbone and ".py" in experiment.backbone else None
     needs_data = experiment.data or experiment.classes or experiment.class_order not in (None, NATURAL)
@@ -139,6 +145,19 @@ def make_plans(experiment: Experiment, reads: Reads | None = None) -> list[Plan]
                 )
             plans.append(plan)
     return plans
+
+
+def _with_a_vit_if_needed(experiment: Experiment, kinds: list[MethodType], reads: Reads) -> Experiment:
+    needing, others = (", ".join(kind.name for kind in kinds if kind.needs_vit is needs) for needs in (True, False))
+    if experiment.backbone or not needing:
+        return experiment
+    if others:
+        raise UsageError(
+            f"a ViT is needed by {needing}, and {others} would get the protocol's ResNet: "
+            f"pass --backbone {STANDARD_VIT} for all of them, or run them apart"
+        )
+    reads.say_once(f"no --backbone was given, so {needing} will use ViT-B/16 from ImageNet-21K ({STANDARD_VIT})")
+    return experiment.model_copy(update={"backbone": STANDARD_VIT})
 
 
 Planner = Callable[[Experiment], list[Plan]]

@@ -9,6 +9,7 @@ import torch
 from cilbench.engine.tensors import load_tensors, save_tensors, state_digest
 from cilbench.files import cache_folder, filling
 from cilbench.methods.parts.backbones import BACKBONES, TIMM
+from cilbench.planning.options import Experiment
 from cilbench.protocols.datasets import LARGE_SIDE
 from cilbench.protocols.errors import UsageError, unknown
 from cilbench.protocols.protocol import Pretrained, Protocol
@@ -44,6 +45,17 @@ def for_timm(protocol: Protocol, weights: Path | None) -> Protocol:
         ),
     }
     return Protocol.model_validate(dict(protocol) | changes)
+
+
+def as_in_pilot(protocol: Protocol, experiment: Experiment) -> Protocol:
+    """Pixels from 0 to 1, only a crop and a flip in training, and a bicubic test crop."""
+    assert protocol.pretrained
+    is_whole = experiment.preprocess == "pilot-uncropped" and protocol.has_small_images
+    own = {"preprocess": experiment.preprocess, "interpolation": "bicubic", "test_crop": 1 if is_whole else 224 / 256}
+    changes = {"mean": (0.0,) * 3, "std": (1.0,) * 3, "augment": experiment.augment or "basic"}
+    return protocol.model_copy(
+        update=changes | {"pretrained": Pretrained.model_validate(dict(protocol.pretrained) | own)}
+    )
 
 
 def unknown_backbone(name: str) -> UsageError:

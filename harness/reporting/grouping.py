@@ -143,6 +143,9 @@ def _arena(members: list[Series]) -> Arena:
         departures.append("natural class order" if data.order == "natural" else f"class order of {data.order}")
     if protocol.pretrained:
         departures.append(f"pre-trained weights {protocol.pretrained.weights[:8]}")
+    if protocol.preprocess != "model":
+        uncropped = " and no test crop" * (protocol.preprocess == "pilot-uncropped" and protocol.has_small_images)
+        departures.append(f"LAMDA-PILOT's preprocessing (raw pixels with crops at {protocol.input_side} px{uncropped})")
     if setup.epochs_scale != 1:
         departures.append(f"epochs {TIMES}{setup.epochs_scale:g}")
     if data.validation:

@@ -36,6 +36,7 @@ _PLACES = (
     *("create", "beef", "dsgd", "pshd", "fecam", "pass", "der", "icarl", "nme-cr", "replay", "finetune"),
     *("lwf", "wa", "foster", "memo", "simplecil", "ranpac", "acil", "joint"),
     *("bic", "podnet", "lucir", "fetril", "ewc", "derpp", "er-ace", "tagfex", "ssre", "il2a"),
+    *("l2p", "dualprompt", "coda-prompt", "aper", "ease", "slca", "inflora"),
 )
 _WIDTH, _LINE = 3.3, 0.14
 """In inches."""

@@ -22,13 +22,14 @@ _CODE = ("cilbench.engine.passes", "cilbench.methods.parts.backbones")
 
 
 class FrozenFeatures:
-    """For a method that declares `frozen_features` and has no `Train` stage."""
+    """The outputs of `method.backbone`, for as long as it has the weights that it has now."""
 
     def __init__(self, method: Method[Any], setup: Setup) -> None:
         self.method, self.loaded = method, dict[str, Tensor]()
         outside = setup.method.entry and (setup.method.code, setup.method.settings)  # it may have wrapped the backbone
         preprocessing = setup.protocol.model_dump(include=_PREPROCESSING)
-        self.network = state_digest(method.backbone), our_digest(*_CODE), outside, preprocessing, setup.precision
+        self.weights = state_digest(method.backbone)
+        self.network = self.weights, our_digest(*_CODE), outside, preprocessing, setup.precision
 
     def __call__(self, feed: Feed, rows: np.ndarray) -> Tensor:
         key = digest(feed.images.fingerprint, self.network, feed.device.type)[:24]

@@ -1,5 +1,6 @@
 """A feature extractor: images in, one float32 vector each out."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -21,9 +22,13 @@ class Backbone(nn.Module):
         """Whether it is the protocol's network or a copy of that, and not one that a method made up."""
 
     def forward(self, images: Tensor) -> Tensor:
-        with self._precision(images):
-            features = self.layers(images)
-        return self._given(features)
+        return self.run(self.layers, images)
+
+    def run(self, walk: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """Any other way through `layers`, in the backbone's precision."""
+        with self._precision(inputs):
+            output = walk(inputs)
+        return self._given(output)
 
     def with_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The features, and what each stage gave on the way: N x channels x height x width."""

@@ -22,8 +22,10 @@ class Recipe(Value):
     momentum: float = Field(default=0.9, ge=0, lt=1)
     """SGD's momentum, or Adam's first beta."""
     milestones: tuple[PositiveInt, ...] = ()
-    """Epochs at which the rate is multiplied by `decay`. With none, it follows a cosine to zero."""
+    """Epochs at which the rate is multiplied by `decay`."""
     decay: PositiveFloat = 0.1
+    schedule: Literal["cosine", "quarter-cosine", "constant"] = "cosine"
+    """What the rate follows where there are no milestones."""
 
     @classmethod
     def like(cls, other: "Recipe", **changes: Any) -> Self:
@@ -44,6 +46,10 @@ class Recipe(Value):
     def lr_at(self, epoch: int) -> float:
         if self.milestones:
             return self.lr * self.decay ** sum(epoch >= milestone for milestone in self.milestones)
+        if self.schedule == "constant":
+            return self.lr
+        if self.schedule == "quarter-cosine":  # as CODA-Prompt released it: one epoch late, and just short of zero
+            return self.lr * math.cos(0.495 * math.pi * max(0, epoch - 1) / max(1, self.epochs - 1))
         return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
 
 

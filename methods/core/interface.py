@@ -1,7 +1,7 @@
 """The interface between a method and the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Generic, Literal, TypeVar, cast, final, get_args, get_type_hints
 
 from torch import Tensor, nn
@@ -30,6 +30,8 @@ class Method(nn.Module, ABC, Generic[ConfigT]):
     keeps: ClassVar[Literal["exemplars", "no images", "all images"]] = "exemplars"
     headline: ClassVar[Literal["head", "nme"]] = "head"
     """Whose accuracy tables show: `classify`'s, or that of the nearest mean of exemplars."""
+    needs_vit: ClassVar[bool] = False
+    """Declares that the backbone must be one of timm's plain Vision Transformers."""
     tunable: ClassVar[dict[str, Range]] = {}
     """Ranges for the method's own settings, by the names that users type."""
     frozen_features: ClassVar[bool] = False
@@ -114,6 +116,14 @@ class Method(nn.Module, ABC, Generic[ConfigT]):
     def features(self, images: Tensor) -> Tensor:
         """What `classify`, `Fit` stages, NME and by default herding read: N x `feature_dim`."""
         return self.backbone(images)
+
+    def fixed_parts(self) -> Sequence[nn.Module]:
+        """Networks from images to N x D features that will not change again.
+
+        Each passes over a test image once for as long as its weights stay the same. Their outputs are then further
+        arguments of `features`, which computes them itself when it gets none.
+        """
+        return []
 
     def herding_features(self, images: Tensor) -> Tensor:
         return self.features(images)

@@ -1,7 +1,7 @@
 """What a method asks the engine to do in a task."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -59,6 +59,16 @@ class Replays:
             raise ValueError("a replay is at least 1 batch of at least 2 images")
 
 
+@dataclass(frozen=True)
+class Drawn:
+    """In place of a pool: each epoch has the `count` inputs and labels that `draw` makes, shuffled into batches."""
+
+    draw: Callable[[], tuple[Tensor, Tensor]]
+    count: int
+
+
+Part = nn.Module | nn.Parameter
+
 LOGGED = "log/"
 """A term whose name starts with this is logged, and not added to the loss."""
 
@@ -73,17 +83,23 @@ class Train:
     name: str
     loss: Loss
     recipe: Recipe
-    data: Pool = Pool.NEW_AND_EXEMPLARS
-    trains: Sequence[nn.Module] | None = None
-    """The modules whose weights move. By default all but the teachers."""
+    data: Pool | Drawn = Pool.NEW_AND_EXEMPLARS
+    trains: Sequence[Part] | None = None
+    """The modules and parameters that move. By default all but the teachers."""
     updates_batch_norm: Sequence[nn.Module] | None = None
     """The modules whose BatchNorm layers use and track batch statistics. By default those in `trains`."""
-    freezes: Sequence[nn.Module] = ()
+    freezes: Sequence[Part] = ()
     """Parts of those modules that are left out of both."""
     further_losses: Sequence[Loss] = ()
     """More terms of the same step. Each runs after the backward pass of the one before, and so in its memory."""
     replay: Replays | None = None
     two_views: bool = False
+    rate_factors: Mapping[Part, float] = field(default_factory=dict)
+    """Parts that learn at a multiple of the recipe's rate."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.data, Drawn) and (self.replay or self.two_views):
+            raise ValueError(f"stage '{self.name}' draws its own inputs, and so has no replay or second view")
 
     @property
     def losses(self) -> list[Loss]:
@@ -110,6 +126,8 @@ class Visit:
     data: Pool = Pool.NEW
     gradients: bool = False
     """Whether it runs in train mode with gradients, which are cleared after each batch. Otherwise in eval mode."""
+    then: Callable[[], None] | None = None
+    """Runs after the last batch, without gradients."""
 
 
 Stage = Train | Fit | Visit

@@ -16,6 +16,8 @@ from cilbench.protocols.errors import unknown
 from cilbench.protocols.protocol import Protocol
 
 TIMM = "timm:"
+TOY_VIT = "vit-toy"
+"""A ViT of random weights, small enough to try code on in seconds."""
 
 
 class Branches(nn.ModuleList):
@@ -123,14 +125,27 @@ BACKBONES: dict[str, Callable[[int], Backbone]] = {
 def _from_timm(name: str) -> Backbone:
     import timm  # an extra
 
+    # Planning is spared the seconds that drawing a large model's weights takes.
+    place: dict[str, Any] = {"device": "meta"} if torch.get_default_device().type == "meta" else {}
     with torch.device("cpu"):  # some of its models read tensor values while they are built
-        model: Any = timm.create_model(name, pretrained=False, num_classes=0)
+        model: Any = timm.create_model(name, pretrained=False, num_classes=0, **place)
     stages = getattr(model, "feature_info", None)
     last_stage = stages[-1]["module"] if stages else ""
     return Backbone(model.to(torch.get_default_device()), model.head_hidden_size, last_stage)
 
 
+def _toy_vit(side: int) -> Backbone:
+    from timm.models import VisionTransformer
+
+    sizes: dict[str, Any] = {"embed_dim": 32, "depth": 6, "num_heads": 2, "mlp_ratio": 2, "num_classes": 0}
+    with torch.device("cpu"):  # with timm's usual start, so narrow a network would pass on almost nothing
+        model = VisionTransformer(side, side // 4, weight_init="jax", **sizes)
+    return Backbone(model.to(torch.get_default_device()), 32, "blocks.5")
+
+
 def make_backbone(name: str, side: int) -> Backbone:
+    if name == TOY_VIT:
+        return _toy_vit(side)
     if name.startswith(TIMM):
         return _from_timm(name.removeprefix(TIMM))
     if name not in BACKBONES:

@@ -67,6 +67,24 @@ class CosineHead(nn.Module):
         return self.scale * F.linear(F.normalize(features, dim=1), F.normalize(self.weight, dim=1))
 
 
+class TaskHeads(nn.ModuleList):
+    """A linear layer for each task, so that a stage can train the last one alone."""
+
+    def __init__(self, dim: int, deviation: float | None = None) -> None:
+        """Fresh weights are normal with that deviation, and biases 0. Without one they start as `nn.Linear`'s."""
+        super().__init__()
+        self.dim, self.deviation = dim, deviation
+
+    def add_classes(self, count: int) -> None:
+        self.append(head := nn.Linear(self.dim, count))
+        if self.deviation:
+            nn.init.normal_(head.weight, std=self.deviation)
+            nn.init.zeros_(head.bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.cat([head(features) for head in self], dim=1)
+
+
 def by_class(features: Tensor, labels: Tensor) -> list[tuple[int, Tensor]]:
     """For `Fit` stages: each label with its features."""
     present, counts = labels.unique(return_counts=True)

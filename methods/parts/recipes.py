@@ -4,9 +4,9 @@ This file is outside the hash of a run's code, since all that it yields is setti
 nothing that computes belongs here.
 """
 
-from typing import Any
+from typing import Any, Literal
 
-from cilbench.methods.core.config import FromScratch
+from cilbench.methods.core.config import FromScratch, Recipe
 from cilbench.methods.core.interface import ConfigT
 from cilbench.protocols.datasets import Family
 from cilbench.protocols.protocol import Protocol
@@ -57,6 +57,29 @@ def unpublished(method: str, protocol: Protocol) -> dict[str, Any]:
     family = protocol.facts.family
     ours = _UNPUBLISHED.get(family, {}).get(method)
     return {"source": f"none published; ours for {family}", **ours} if ours else {}
+
+
+ADAPTERS = Recipe(epochs=20, lr=0.01, batch_size=48)
+ADAPTERS_ON_IMAGENET_R = Recipe(epochs=10, lr=0.05, batch_size=16, weight_decay=5e-3)
+
+
+def adam_on_vit(epochs: int, lr: float, batch_size: int, schedule: Literal["constant", "quarter-cosine"]) -> Recipe:
+    return Recipe(epochs=epochs, lr=lr, batch_size=batch_size, optimizer="adam", weight_decay=0, schedule=schedule)
+
+
+def released_for_vit(
+    whose: str,
+    protocol: Protocol,
+    cifar: dict[str, Any],
+    imagenet_r: dict[str, Any],
+    cub: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Small images get CIFAR-100's settings. Large ones get ImageNet-R's, unless some were released for CUB."""
+    if protocol.facts.family in ("CIFAR-100", "digits"):
+        return {"source": f"{whose}, for CIFAR-100", **cifar}
+    if protocol.facts.family == "CUB-200" and cub:
+        return {"source": f"{whose}, for CUB", **cub}
+    return {"source": f"{whose}, for ImageNet-R", **imagenet_r}
 
 
 def fitting_16_gb(config: ConfigT, protocol: Protocol, batch_size: int) -> ConfigT:
