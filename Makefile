@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 SIX := create,beef,dsgd,pshd,fecam,pass
 MODULES := $(sort $(shell find harness methods protocols -type f -not -path '*/__pycache__/*'))
 
-.PHONY: demo test lint install wheels gpu-check reproduce rehearsal
+.PHONY: demo test learning lint install wheels gpu-check reproduce rehearsal
 
 demo: install
 	$(BIN)/cilbench run --methods $(SIX) --protocol digits_b0_inc2 --out results/demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not learning"
+
+learning: install
+	$(PYTEST) -m learning
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from timing import header, row, timed
+from timing import cold_and_warm, header, row, timed
 
 
 def write_files(root: Path, count: int) -> Path:
@@ -35,7 +35,7 @@ def main() -> None:
     for title, write, name, size in cases:
         with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1) as apart:  # or its peak is inherited
             data = apart.submit(write, Path(scratch, name), size).result()
-            cold, warm = (timed("data", data, cache=Path(scratch, "cache")) for _ in range(2))
+            cold, warm = cold_and_warm("data", data)
         row(title, cold.seconds, warm.seconds, round(cold.peak_mb))
     if len(sys.argv) > 1:
         header("SimpleCIL's first task, ResNet-18 at 224 px in bf16", "images a second")

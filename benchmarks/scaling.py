@@ -6,7 +6,7 @@ python benchmarks/scaling.py
 import tempfile
 from pathlib import Path
 
-from timing import header, row, timed, write_noise
+from timing import cold_and_warm, header, row, write_noise
 
 CASES = [
     # classes, images per class, side, classes per task
@@ -26,7 +26,7 @@ def main() -> None:
             data = write_noise(Path(scratch, "data.npz"), classes, per_class, side)
             options = ["--protocol", f"custom_b0_inc{step}", "--data", data, "--memory-total", max(20, classes)]
             options += ["--methods", "replay", "--backbone", "resnet8", "--epochs-scale", 0.001]
-            cold, warm = (timed("run", *options, cache=Path(scratch, "cache")) for _ in range(2))
+            cold, warm = cold_and_warm("run", *options)
         (record,) = warm.records
         images = sum(stage.images * stage.epochs for task in record.tasks for stage in task.stages)
         name = f"{classes:,} x {per_class:,}, {side} px"

@@ -19,8 +19,8 @@ from cilbench.records.record import Record
 SHORT = ("--epochs-scale", 0.01)
 
 
-def median_seconds(command: str, out: Path) -> float:
-    return median(timed(command, out=out).seconds for _ in range(3))
+def median_seconds(command: str, out: Path | None = None) -> float:
+    return median(timed(*command.split(), out=out).seconds for _ in range(3))
 
 
 def seconds_to_first_step(data: Path, cache: Path) -> float:
@@ -50,11 +50,9 @@ def copy_over_seeds(record: Record, out: Path, count: int, methods: int = 20) ->
 
 def main() -> None:
     header("command", "seconds")
-    row("--help", min(timed("--help").seconds for _ in range(3)))
-    row(
-        "memory, six methods on CIFAR-100",
-        timed("memory", "--methods", "create,beef,dsgd,pshd,fecam,pass", "--protocol", "cifar100_b50_inc10").seconds,
-    )
+    row("--help", median_seconds("--help"))
+    memory = "memory --methods create,beef,dsgd,pshd,fecam,pass --protocol cifar100_b50_inc10"
+    row("memory, six methods on CIFAR-100", median_seconds(memory))
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         (record,) = timed("run", "--methods", "create", "--protocol", "digits_b0_inc1", *SHORT).records
@@ -69,10 +67,8 @@ def main() -> None:
             row(f"{command}, 19 methods x 10 protocols x 3 seeds", median_seconds(command, out=scratch / "grid"))
         data = Path(sys.argv[1]) if len(sys.argv) > 1 else write_noise(scratch / "noise.npz", 100, 500, 32)
         for state in ("cold", "warm"):
-            row(
-                f"run on CIFAR-100, up to its first step, {state} cache",
-                seconds_to_first_step(data, scratch / "cache"),
-            )
+            seconds = median(seconds_to_first_step(data, scratch / f"cache{turn}") for turn in range(3))
+            row(f"run on CIFAR-100, up to its first step, {state} cache", seconds)
 
 
 if __name__ == "__main__":

@@ -22,14 +22,16 @@ from cilbench.engine.growth import build, grow
 from cilbench.engine.modes import training
 from cilbench.engine.process import own_the_process, running_on
 from cilbench.engine.training import Trainer
-from cilbench.methods import Method, Train
-from cilbench.methods.core.registry import built_in_modules
+from cilbench.methods import Drawn, Method, Train
+from cilbench.methods.core.registry import built_in, built_in_modules
 from cilbench.methods.parts.backbones import make_backbone
 from cilbench.planning.options import Experiment
 from cilbench.planning.plans import make_plans
 
 SETTINGS = {32: ("cifar100_b50_inc10", "resnet32", 128), 224: ("cub_b100_inc20", "resnet18", 32)}
 """Protocol, backbone and batch size."""
+VIT = "timm:vit_tiny_patch16_224"
+"""For the methods that need one. They always run at 224 px, and time does not depend on the weights."""
 NEEDS: dict[tuple[str, str], dict[str, int]] = {
     **{(name, "learn"): {"train": 1, "frozen": 1} for name in ("create", "icarl", "wa", "lwf", "nme-cr", "foster")},
     **{(name, "learn"): {"train": 1, "frozen": 2} for name in ("der", "dsgd", "pshd")},
@@ -44,6 +46,8 @@ NEEDS: dict[tuple[str, str], dict[str, int]] = {
     ("er-ace", "learn"): {"train": 2},
     ("il2a", "learn"): {"train": 5, "frozen": 5},
     ("tagfex", "learn"): {"train": 4, "frozen": 6},
+    **{(name, "learn"): {"to the image": 1, "frozen": 1} for name in ("l2p", "dualprompt", "coda-prompt")},
+    **{stage: {"to the image": 1} for stage in (("aper", "base"), ("ease", "learn"), ("inflora", "learn"))},
 }
 """Any other stage needs one pass of `train`, but MEMO's, which needs one of its own forked network."""
 CPU = torch.device("cpu")
@@ -94,14 +98,17 @@ def main() -> None:
     conditions = Conditions(0, CPU, arguments.precision)
     own_the_process()
     header("method", "stage", "step ms", "passes ms", "ratio")
-    for plan in make_plans(Experiment.of(methods=arguments.methods, protocol=protocol, backbone=backbone)):
+    for name in arguments.methods.split(","):
+        if (needs_vit := built_in(name).needs_vit) and arguments.side != 224:
+            continue
+        (plan,) = make_plans(Experiment.of(methods=name, protocol=protocol, backbone=VIT if needs_vit else backbone))
         with running_on(CPU, plan.protocol):
             method = build(plan.kind, plan.config, plan.protocol, conditions)
             # A method that freezes its backbone trains in the first task alone.
             for task in plan.protocol.tasks[: 3 if any(stage.recipe for stage in plan.tasks[2].stages) else 1]:
                 grow(method, task, conditions)
             for stage in method.stages(method.task):
-                if isinstance(stage, Train):
+                if isinstance(stage, Train) and not isinstance(stage.data, Drawn):
                     step, passes = time_stage(method, stage, size, conditions)
                     row(method.name, stage.name, round(1000 * step), round(1000 * passes), step / passes)
 

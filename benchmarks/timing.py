@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +37,21 @@ def timed(*arguments: object, out: Path | None = None, cache: Path | None = None
                 messages.seek(0)
                 sys.exit(messages.read())
         return Timed(seconds, usage.ru_maxrss / 1024, finished_records(out))
+
+
+def median_run(runs: Iterable[Timed]) -> Timed:
+    ordered = sorted(runs, key=lambda run: run.seconds)
+    return ordered[len(ordered) // 2]
+
+
+def cold_and_warm(*arguments: object) -> tuple[Timed, Timed]:
+    """The median of three runs with an empty cache, and of three with a filled one."""
+    pairs = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as cache:
+            pairs.append([timed(*arguments, cache=Path(cache)) for _ in range(2)])
+    cold, warm = map(median_run, zip(*pairs, strict=True))
+    return cold, warm
 
 
 def write_noise(path: Path, classes: int, per_class: int, side: int, test_per_class: int | None = None) -> Path:

@@ -7,9 +7,9 @@ import argparse
 import subprocess
 import sys
 
-from timing import header, row, timed
+from timing import header, median_run, row, timed
 
-from cilbench.methods.core.registry import built_in_modules
+from cilbench.methods.core.registry import built_in, built_in_modules
 
 # The yardstick: eager, in PyTorch's default layout, in a fresh process so that no allocator setting of ours helps it.
 _YARDSTICK = """
@@ -22,7 +22,9 @@ print(statistics.median(timeit.repeat(lambda: backbone(images).sum().backward(),
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--methods", default=",".join(list(built_in_modules())))
+    parser.add_argument(
+        "--methods", default=",".join(name for name in built_in_modules() if not built_in(name).needs_vit)
+    )
     parser.add_argument("--protocol", default="custom_b10_inc5")
     parser.add_argument("--backbone", default="resnet32")
     parser.add_argument("--epochs-scale", default="0.1")
@@ -34,8 +36,7 @@ def main() -> None:
     for method in arguments.methods.split(","):
         options = ["--protocol", arguments.protocol, "--backbone", arguments.backbone, *rest]
         options += ["--methods", method, "--epochs-scale", arguments.epochs_scale]
-        runs = sorted((timed("run", *options) for _ in range(arguments.repeats)), key=lambda run: run.seconds)
-        run = runs[len(runs) // 2]
+        run = median_run(timed("run", *options) for _ in range(arguments.repeats))
         tasks = run.records[0].tasks
         row(
             method,

@@ -21,6 +21,11 @@ class Published(Value):
     """From the user's own file."""
 
     @property
+    def is_on_vit(self) -> bool:
+        """Those that we ship are all pre-trained, and so no match for networks trained from scratch."""
+        return not self.is_users and self.backbone.startswith("ViT")
+
+    @property
     def conditions(self) -> str:
         named = {"": self.backbone, "augmentation ": self.augmentation, "exemplars ": self.exemplars}
         return ", ".join(name + value for name, value in named.items() if value)

@@ -31,8 +31,9 @@ QUICK = "--backbone resnet8 --epochs-scale 0.01 --device cpu"
 
 
 def lean(method):
-    """The published widths of the ridge methods take gigabytes."""
-    return {f"{method}.width": 40} if method in ("ranpac", "acil") else {}
+    """The published widths of the ridge methods take gigabytes, and SLCA's draws hundreds of small batches."""
+    smaller = {"ranpac": {"width": 40}, "acil": {"width": 40}, "slca": {"draws": 5}}.get(method, {})
+    return {f"{method}.{name}": value for name, value in smaller.items()}
 
 
 def small_backbone(method):
@@ -99,7 +100,9 @@ def grown(name, protocol, tasks, settings=None, device=CPU):
         protocol = protocol.model_copy(update={"backbone": "vit-toy"})
     method = build(
         kind,
-        kind.defaults(protocol).overridden(settings or ({"width": 40} if lean(name) else {}), name),
+        kind.defaults(protocol).overridden(
+            settings or {key.partition(".")[2]: value for key, value in lean(name).items()}, name
+        ),
         protocol,
         Conditions(0, device),
     )

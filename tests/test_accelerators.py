@@ -93,6 +93,7 @@ def test_bf16_agrees_with_float32_on_the_cpu(name, device, monkeypatch):
         assert torch.cosine_similarity(results[0][1], results[1][1], dim=0) > 0.9
 
 
+@pytest.mark.learning
 def test_a_run_with_graphs_in_bf16_learns_as_a_plain_one_on_the_cpu(name, device):
     options = {"protocol": "digits_b6_inc4", "epochs_scale": 0.3, "backbone": small_backbone(name)}
     fast = cilbench.run(name, device=device, precision="bf16", compile="graphs", **options)

@@ -35,6 +35,13 @@ def assert_holds(path, data=CLEAN):
         np.testing.assert_array_equal(images.labels, data[f"y_{split}"])
 
 
+def with_palette(image, path):
+    colours, places = np.unique(np.reshape(image, (-1, 3)), axis=0, return_inverse=True)
+    indexed = Image.frombytes("P", image.size, places.astype(np.uint8).tobytes())
+    indexed.putpalette(colours.tobytes())
+    indexed.save(path)
+
+
 def turned(image, path):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -49,7 +56,7 @@ def turned(image, path):
         pytest.param(CLEAN, {"names": ["a b", unicodedata.normalize("NFD", "bé"), "c & d"]}, id="spaces and accents"),
         pytest.param(CLEAN, {"save": lambda image, path: image.save(path.with_suffix(".PNG"))}, id="upper case"),
         pytest.param(CLEAN, {"save": lambda image, path: image.convert("RGBA").save(path)}, id="alpha"),
-        pytest.param(CLEAN, {"save": lambda image, path: image.quantize(256).save(path)}, id="palette"),
+        pytest.param(CLEAN, {"save": with_palette}, id="palette"),
         pytest.param(
             CLEAN, {"save": lambda image, path: image.convert("CMYK").save(path.with_suffix(".tif"))}, id="cmyk"
         ),

@@ -194,7 +194,8 @@ def test_a_late_term_of_a_first_task_is_never_shared(cli, tiny):
 
 def test_a_first_task_continued_under_other_arithmetic_is_not_handed_on(cli):
     words = (
-        "run --protocol custom_b0_inc3 --data large.npz --backbone resnet8 --epochs-scale 0.5 --device cpu --methods"
+        "run --protocol custom_b0_inc3 --data large.npz --backbone resnet8 --epochs-scale 0.5 --device cpu "
+        "--precision float32 --methods"
     )
     np.savez("large.npz", **arrays([4] * 3, side=12))
     one, two = (os.environ | {"OMP_NUM_THREADS": count, "MKL_DYNAMIC": "false"} for count in "12")

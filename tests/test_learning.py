@@ -5,6 +5,8 @@ from support import METHODS, VIT_METHODS
 
 import cilbench
 
+pytestmark = pytest.mark.learning
+
 FROM_SCRATCH = [name for name in METHODS if name not in VIT_METHODS]
 MARGINS = {"pass": 20, "simplecil": 20, "fetril": 15, "ssre": 15, "il2a": 15}
 

@@ -135,7 +135,8 @@ def test_failed_runs_do_not_stop_the_grid(cli, tiny):
     assert [row["method"] for row in json.loads(result.out)] == ["replay"]
     summary = result.err.partition("3 of 4 runs failed")[2]
     assert all(
-        cause in summary for cause in ("imags", "'ce' became inf in epoch 1 of stage 'learn' in task 2", "allocate")
+        cause in summary
+        for cause in ("imags", "'ce' became inf in epoch 1 of stage 'learn' in task 2", "out of memory")
     )
     assert [row["method"] for row in cli("table --format json").rows] == ["replay"]
     assert "batch.imags" in next(Path("results").glob("runs/*/buggy*/error.txt")).read_text()

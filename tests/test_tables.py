@@ -157,3 +157,9 @@ def test_records_of_format_1_open_whole():
     for record in records:
         (path,) = (path for path in paths if path.parent.name == record.setup.folder(Path()).name)
         assert record.model_dump(mode="json", exclude_unset=True) == json.loads(path.read_text())
+
+
+def test_figures_on_a_vit_are_quoted_only_when_asked_for(cli):
+    command = "table --published --protocols cifar100_b0_inc10 --format json"
+    assert "inflora" not in {row["method"] for row in cli(command).rows}
+    assert {row["last"] for row in cli(command, "--methods", "inflora").rows} == {86.51, 86.95, 87.09}

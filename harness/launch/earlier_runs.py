@@ -3,7 +3,8 @@
 import logging
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,7 +15,7 @@ from cilbench.planning.job import Job
 from cilbench.protocols.errors import UsageError
 from cilbench.protocols.values import digest
 from cilbench.records import folders
-from cilbench.records.record import Record, Setup, now, read_record
+from cilbench.records.record import MethodSetup, Record, Setup, now, read_record
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def finished_earlier(jobs: Sequence[Job]) -> dict[str, Record]:
             _forget(job)
     by_key = {job.setup.key: job for job in jobs}
     titles = {(job.setup.method.name, job.setup.method.code): job.setup.method.title for job in jobs}
-    found, other_versions, namesakes = {}, {}, _namesakes(jobs)
+    found, other_versions, namesakes = {}, defaultdict(list), _namesakes(jobs)
     newest = {record.lineage: record for _, record in sorted(namesakes, key=lambda pair: pair[1].last_wanted)}
     for folder, record in namesakes:
         setup, method = record.setup, record.setup.method
@@ -37,12 +38,12 @@ def finished_earlier(jobs: Sequence[Job]) -> dict[str, Record]:
             found[setup.key] = _relabelled(record, asked)
         elif titles.get((method.name, method.code), method.title) != method.title:  # a row of a table has one title
             record.retitled(titles[method.name, method.code]).save(folder)
-        other_versions[_without_code(setup)] = method.version
+        other_versions[_without_method(setup)].append(method)
     if found:
         log.info("%d of %d runs are already finished", len(found), len(by_key))
     for name in dict.fromkeys(job.setup.method.name for job in jobs):
         pending = [job.setup for key, job in by_key.items() if key not in found and job.setup.method.name == name]
-        if older := [other_versions[key] for key in map(_without_code, pending) if key in other_versions]:
+        if older := [version for setup in pending if (version := _earlier_version(setup, other_versions))]:
             log.warning(
                 "%s: the code has changed since %s (version %s, now %s); training again, and keeping the old results",
                 *(name, "a finished run" if len(older) == 1 else f"{len(older)} finished runs"),
@@ -68,9 +69,15 @@ def _namesakes(jobs: Sequence[Job]) -> list[tuple[Path, Record]]:
     return [(path, record) for path in paths if (record := read_record(path)) and record.status == "finished"]
 
 
-def _without_code(setup: Setup) -> str:
-    method = setup.method.name, setup.method.settings
-    return digest(setup.conditions() | {"method": method}, setup.seed, setup.class_order_seed)
+def _without_method(setup: Setup) -> str:
+    return digest(setup.conditions() | {"method": setup.method.name}, setup.seed, setup.class_order_seed)
+
+
+def _earlier_version(setup: Setup, finished: Mapping[str, list[MethodSetup]]) -> str | None:
+    """That of a run which differs only in its code, which may since have gained settings."""
+    others = finished.get(_without_method(setup), [])
+    alike = [other for other in others if other.settings.items() <= setup.method.settings.items()]
+    return next((other.version for other in alike if setup.method.changed.keys() <= other.settings.keys()), None)
 
 
 def _relabelled(record: Record, job: Job) -> Record:
@@ -103,6 +110,7 @@ def _forget(job: Job) -> None:
         with FileLock(job.folder / folders.LOCK, timeout=0):
             for name in (folders.RECORD, folders.CHECKPOINT, folders.MODEL):
                 (job.folder / name).unlink(missing_ok=True)
-            shutil.rmtree(job.folder / folders.CODE, ignore_errors=True)
+            for name in (folders.CODE, folders.BACKBONE_CODE):
+                shutil.rmtree(job.folder / name, ignore_errors=True)
     except Timeout:
         raise UsageError(f"--force: another command is running {job.setup.label}") from None

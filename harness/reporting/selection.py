@@ -69,6 +69,9 @@ def select(out: Path, choice: Choice) -> tuple[list[Record], list[Published]]:
     records = meeting(_from_named_files(records, choice.methods, methods), choice.where)
     if not choice.all_versions and "version" not in choice.where:
         records = _newest_versions(records)
+    if not methods:
+        pretrained = {record.setup.protocol.name for record in records if record.setup.protocol.pretrained}
+        figures = [figure for figure in figures if not figure.is_on_vit or figure.protocol in pretrained]
     if records and not protocols:
         measured = {record.setup.protocol.name for record in records}
         figures = [figure for figure in figures if figure.is_users or figure.protocol in measured]

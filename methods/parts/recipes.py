@@ -46,7 +46,12 @@ _UNPUBLISHED: dict[Family, dict[str, dict[str, Any]]] = {
         "er-ace": {"learn": DIGITS},
         "tagfex": {"projection": 64},
         "fetril": {"base": DIGITS_FROZEN},
-        "ssre": {"base": _DIGITS_ADAM, "learn": _DIGITS_ADAM, "kd_weight": 0.1, "proto_weight": 1},
+        "ssre": {
+            "base": _DIGITS_ADAM,
+            "learn": FromScratch.like(_DIGITS_ADAM, lr=0.005),
+            "kd_weight": 0.1,
+            "proto_weight": 0.3,
+        },
         "il2a": {"base": _DIGITS_ADAM, "learn": _DIGITS_ADAM, "kd_weight": 2},
     }
 }
