@@ -86,11 +86,9 @@ def encode(
     def walk(tokens: Tensor) -> Tensor:
         tokens = vit.norm_pre(tokens)
         steps: list[Any] = list(zip_longest(vit.blocks, prefixes, adapters, lora))
-        *early, last = steps
-        for block, *additions in early:
-            is_plain = all(each is None for each in additions)
-            tokens = block(tokens) if is_plain else _through(tokens, slice(None), block, *additions)
-        return vit.norm(_through(tokens, read, *last)).mean(1)
+        for step in steps:
+            tokens = _through(tokens, read if step is steps[-1] else slice(None), *step)
+        return vit.norm(tokens).mean(1)
 
     return backbone.run(walk, tokens)
 
@@ -115,7 +113,13 @@ def _through(
     by_head = (
         part.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for part in (queries[:, wanted], keys, values)
     )
-    attended = F.scaled_dot_product_attention(*by_head).transpose(1, 2).flatten(2)
+    attended = _attend(*by_head).transpose(1, 2).flatten(2)
     tokens = tokens[:, wanted] + block.ls1(attention.proj(attended))
     added = block.ls2(block.mlp(block.norm2(tokens)))
     return tokens + (added if adapter is None else added + adapter(tokens))
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    if queries.is_cpu and queries.dtype == torch.bfloat16:  # there the fused kernel takes twice as long
+        return (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(-1) @ values
+    return F.scaled_dot_product_attention(queries, keys, values)
