@@ -60,8 +60,7 @@ class PromptMethod(Method[PromptConfigT]):
         return [self.backbone]
 
     def features(self, images: Tensor, queries: Tensor | None = None) -> Tensor:
-        tokens = embed(self.backbone, images)
-        return self.prompted(tokens, encode(self.backbone, tokens) if queries is None else queries)
+        return self.prompted(embed(self.backbone, images), self.backbone(images) if queries is None else queries)
 
 
 def cosines(queries: Tensor, keys: Tensor) -> Tensor:
