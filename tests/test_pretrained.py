@@ -69,10 +69,11 @@ def test_large_images_get_the_models_own_preprocessing(options):
     assert trained["extra_mb"][0] == 4 * 3 * 70 * 70 / 2**20
 
 
-def test_rates_suit_pretrained_weights(cli):
-    rows = cli("list create --protocol cub_b0_inc20 --backbone timm:resnet18 --format json").rows
+@pytest.mark.parametrize(("model", "expected"), [("resnet18", [0.01, 20, 0.005]), ("test_vit", [0.001, 20, 0.001])])
+def test_rates_suit_pretrained_weights(model, expected, cli):
+    rows = cli(f"list create --protocol cub_b0_inc20 --backbone timm:{model} --format json").rows
     settings = {row["setting"]: row["default"] for row in rows}
-    assert [settings[f"create.{name}"] for name in ("base.lr", "base.epochs", "balance.lr")] == [0.01, 20, 0.005]
+    assert [settings[f"create.{name}"] for name in ("base.lr", "base.epochs", "balance.lr")] == expected
 
 
 def test_mistakes_are_named(cli, options):

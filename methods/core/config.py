@@ -40,7 +40,7 @@ class Recipe(Value):
 
         return self.model_copy(update={"epochs": scale(self.epochs), "milestones": tuple(map(scale, self.milestones))})
 
-    def for_pretrained(self) -> "Recipe":
+    def for_pretrained(self, is_vit: bool = False) -> "Recipe":
         return self
 
     def lr_at(self, epoch: int) -> float:
@@ -56,10 +56,10 @@ class Recipe(Value):
 class FromScratch(Recipe):
     """A recipe made for random weights, whose rate would erase pre-trained ones."""
 
-    def for_pretrained(self) -> Recipe:
-        """Capped at what fine-tuning commonly uses."""
+    def for_pretrained(self, is_vit: bool = False) -> Recipe:
+        """Capped at what fine-tuning commonly uses. SGD at a ResNet's rate can leave a ViT at chance."""
         shortened = self.scaled(min(1, 20 / self.epochs))
-        return shortened.but(lr=min(self.lr, 1e-4 if self.optimizer == "adam" else 0.01))
+        return shortened.but(lr=min(self.lr, 1e-4 if self.optimizer == "adam" else 0.001 if is_vit else 0.01))
 
 
 class Departure(Value):

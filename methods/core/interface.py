@@ -75,8 +75,8 @@ class Method(nn.Module, ABC, Generic[ConfigT]):
     @classmethod
     def pretrained_defaults(cls, protocol: Protocol) -> ConfigT:
         """The settings on a pre-trained backbone. Only `FromScratch` recipes differ from `defaults`."""
-        config = cls.defaults(protocol)
-        recipes = {name: recipe.for_pretrained() for name, recipe in config.recipes().items()}
+        config, is_vit = cls.defaults(protocol), "vit" in protocol.backbone or "deit" in protocol.backbone
+        recipes = {name: recipe.for_pretrained(is_vit) for name, recipe in config.recipes().items()}
         return config.departing("recipes capped for pre-trained weights", **recipes)
 
     @final
