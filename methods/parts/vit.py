@@ -86,9 +86,9 @@ def encode(
     def walk(tokens: Tensor) -> Tensor:
         tokens = vit.norm_pre(tokens)
         steps: list[Any] = list(zip_longest(vit.blocks, prefixes, adapters, lora))
-        for step in steps:
-            tokens = _through(tokens, read if step is steps[-1] else slice(None), *step)
-        return vit.norm(tokens).mean(1)
+        for step in steps[:-1]:
+            tokens = _through(tokens, slice(None), *step)
+        return vit.norm(_through(tokens, read, *steps[-1])).mean(1)
 
     return backbone.run(walk, tokens)
 
