@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from cilbench.methods import Fit, Protocol, Range, Recipe, Stage, Task, register
-from cilbench.methods.core.roles import training_only
-from cilbench.methods.parts.adapters import Adapted, new_adapters
+from cilbench.methods import Protocol, Range, Recipe, Train, register, training_only
+from cilbench.methods.parts.adapters import Adapted, joined_features, new_adapters
 from cilbench.methods.parts.heads import CosineHead
 from cilbench.methods.parts.recipes import ADAPTERS, ADAPTERS_ON_IMAGENET_R, released_for_vit
 from cilbench.methods.simplecil import SimpleCil, SimpleCilConfig
@@ -41,14 +39,8 @@ class Aper(SimpleCil):
     def first_head(self, classes: int) -> nn.Module:
         return training_only(CosineHead(self.backbone.dim, classes))
 
-    def stages(self, task: Task) -> list[Stage]:
-        statistics = Fit("statistics", self.fit)
-        if self.head is None:
-            return [statistics]
-        return [
-            Adapted(self.backbone, self.adapters).training_stage("base", self.head, self.config.base, task),
-            statistics,
-        ]
+    def first_stage(self, head: nn.Module) -> Train:
+        return Adapted(self.backbone, self.adapters).training_stage("base", head, self.config.base, self.task)
 
     @property
     def feature_dim(self) -> int:
@@ -58,4 +50,4 @@ class Aper(SimpleCil):
         return [self.backbone, Adapted(self.backbone, self.adapters)]
 
     def features(self, images: Tensor, *fixed: Tensor) -> Tensor:
-        return torch.cat(fixed or [part(images) for part in self.fixed_parts()], dim=1)
+        return joined_features(self.fixed_parts(), images, fixed)

@@ -9,8 +9,8 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from cilbench.methods import Fit, Method, MethodConfig, Protocol, Range, Recipe, Stage, Task, register, training_only
-from cilbench.methods.parts.adapters import Adapted, new_adapters
-from cilbench.methods.parts.heads import CosineHead, by_class
+from cilbench.methods.parts.adapters import Adapted, joined_features, new_adapters
+from cilbench.methods.parts.heads import CosineHead, store_class_means
 from cilbench.methods.parts.recipes import ADAPTERS, ADAPTERS_ON_IMAGENET_R, released_for_vit
 
 
@@ -60,11 +60,10 @@ class Ease(Method[EaseConfig]):
         return [Adapted(self.backbone, adapters) for adapters in self.adapters]
 
     def features(self, images: Tensor, *fixed: Tensor) -> Tensor:
-        return torch.cat(fixed or [part(images) for part in self.fixed_parts()], dim=1)
+        return joined_features(self.fixed_parts(), images, fixed)
 
     def fit(self, features: Tensor, labels: Tensor) -> None:
-        for label, own in by_class(features, labels):
-            self.means[label] = own.mean(0).view_as(self.means[label])
+        store_class_means(self.means, features, labels)
         # A class never met later tasks' adapters. There it gets a mix of the classes that did, by their likeness to it.
         tasks = self.protocol.tasks[: self.task.index + 1]
         for early, late in combinations(tasks, 2):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from cilbench.methods import Fit, Protocol, Range, Recipe, Stage, Task, register, training_only
-from cilbench.methods.parts.adapters import Adapted, new_adapters
+from cilbench.methods import Protocol, Range, Recipe, Task, Train, register, training_only
+from cilbench.methods.parts.adapters import Adapted, joined_features, new_adapters
 from cilbench.methods.parts.heads import CosineHead
 from cilbench.methods.parts.recipes import ADAPTERS, ADAPTERS_ON_IMAGENET_R, unpublished
 from cilbench.methods.parts.ridge import RidgeConfig, RidgeMethod
@@ -33,7 +33,8 @@ class RanPac(RidgeMethod):
     def defaults(cls, protocol: Protocol) -> RanPacConfig:
         if protocol.pretrained:
             adapt = ADAPTERS_ON_IMAGENET_R if protocol.facts.family == "ImageNet-100" else ADAPTERS
-            return RanPacConfig(source="as published", width=10_000, ridge=None, adapt=adapt)
+            source = "as published, but with the first task's adapters only if `adapters` is set"
+            return RanPacConfig(source=source, width=10_000, ridge=None, adapt=adapt)
         if ours := unpublished("ranpac", protocol):
             return RanPacConfig(**ours)
         return RanPacConfig(source="none published from scratch; the first task is ACIL's", width=10_000, ridge=None)
@@ -57,16 +58,13 @@ class RanPac(RidgeMethod):
         if self.config.adapters and task.is_first:
             self.head = training_only(CosineHead(self.feature_dim, task.classes))
 
-    def stages(self, task: Task) -> list[Stage]:
-        if not self.config.adapters or self.head is None:
-            return super().stages(task)
-        adapt = Adapted(self.backbone, self.adapters).training_stage("adapt", self.head, self.config.adapt, task)
-        return [adapt, Fit("statistics", self.fit)]
+    def first_stage(self, head: nn.Module) -> Train:
+        if not self.config.adapters:
+            return super().first_stage(head)
+        return Adapted(self.backbone, self.adapters).training_stage("adapt", head, self.config.adapt, self.task)
 
     def fixed_parts(self) -> Sequence[nn.Module]:
         return [Adapted(self.backbone, self.adapters)] if self.config.adapters else []
 
-    def features(self, images: Tensor, adapted: Tensor | None = None) -> Tensor:
-        if not self.config.adapters:
-            return self.backbone(images)
-        return Adapted(self.backbone, self.adapters)(images) if adapted is None else adapted
+    def features(self, images: Tensor, *fixed: Tensor) -> Tensor:
+        return joined_features(self.fixed_parts() or [self.backbone], images, fixed)

@@ -13,7 +13,7 @@ from cilbench.methods import (
     training_only,
 )
 from cilbench.methods.parts.frozen import FrozenConfig, FrozenMethod
-from cilbench.methods.parts.heads import CosineHead, by_class, with_rows
+from cilbench.methods.parts.heads import CosineHead, store_class_means, with_rows
 from cilbench.methods.parts.recipes import unpublished
 
 
@@ -48,8 +48,7 @@ class SimpleCil(FrozenMethod[SimpleCilConfig]):
         self.means = with_rows(self.means, task.new_classes)
 
     def fit(self, features: Tensor, labels: Tensor) -> None:
-        for label, own in by_class(features, labels):
-            self.means[label] = own.mean(0)
+        store_class_means(self.means, features, labels)
 
     def classify(self, features: Tensor) -> Tensor:
         return F.linear(F.normalize(features, dim=1), F.normalize(self.means, dim=1))

@@ -23,7 +23,7 @@ from cilbench.methods import (
     training_only,
 )
 from cilbench.methods.parts.backbones import BasicBlock, ConvNorm
-from cilbench.methods.parts.heads import by_class, with_rows
+from cilbench.methods.parts.heads import store_class_means, with_rows
 from cilbench.methods.parts.recipes import unpublished
 from cilbench.protocols.errors import UsageError
 
@@ -125,8 +125,7 @@ class Ssre(Method[SsreConfig]):
         }
 
     def fit(self, features: Tensor, labels: Tensor) -> None:
-        for label, own in by_class(features, labels):
-            self.prototypes[label] = own.mean(0)
+        store_class_means(self.prototypes, features, labels)
 
     def finish(self, task: Task) -> None:
         for expansion in self.expansions():

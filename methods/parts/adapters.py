@@ -1,5 +1,8 @@
 """AdaptFormer's adapters, as APER, EASE and RanPAC train them."""
 
+from collections.abc import Sequence
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -42,3 +45,8 @@ class Adapted(nn.Module):
             return {"ce": F.cross_entropy(head(self(batch.images)), batch.labels - task.old_classes)}
 
         return Train(name, loss, recipe, trains=[self.adapters, head])
+
+
+def joined_features(parts: Sequence[nn.Module], images: Tensor, known: Sequence[Tensor]) -> Tensor:
+    """The outputs of a method's `fixed_parts` side by side, computed unless the engine has handed them over."""
+    return torch.cat(list(known or (part(images) for part in parts)), dim=1)

@@ -36,8 +36,13 @@ class FrozenMethod(Method[FrozenConfigT]):
         self.head = self.first_head(task.classes) if task.is_first and self.config.base else None
 
     def stages(self, task: Task) -> list[Stage]:
-        base, statistics = self.config.base, Fit("statistics", self.fit)
-        return [Train("base", self.loss, base), statistics] if task.is_first and base else [statistics]
+        statistics = Fit("statistics", self.fit)
+        return [statistics] if self.head is None else [self.first_stage(self.head), statistics]
+
+    def first_stage(self, head: nn.Module) -> Train:
+        """What trains before anything is frozen."""
+        assert self.config.base
+        return Train("base", self.loss, self.config.base)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         assert self.head is not None

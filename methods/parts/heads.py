@@ -91,6 +91,12 @@ def by_class(features: Tensor, labels: Tensor) -> list[tuple[int, Tensor]]:
     return list(zip(present.tolist(), features[labels.argsort(stable=True)].split(counts.tolist()), strict=True))
 
 
+def store_class_means(means: Tensor, features: Tensor, labels: Tensor) -> None:
+    """For `Fit` stages: overwrites the rows of the classes that are present."""
+    for label, own in by_class(features, labels):
+        means[label] = own.mean(0).view_as(means[label])
+
+
 def with_rows(buffer: Tensor, count: int) -> Tensor:
     """A per-class statistic, with room for more classes."""
     return torch.cat([buffer, buffer.new_zeros(count, *buffer.shape[1:])])
