@@ -51,11 +51,11 @@ gpu-check: build/offline
 	$(OFFLINE) benchmarks/parts.py --device $(DEVICE) $(if $(SHORT),--short)
 	$(OFFLINE) benchmarks/gpu_epochs.py --device $(DEVICE) $(if $(SHORT),--short)
 	$(OFFLINE) -m pytest tests/test_accelerators.py tests/test_augment.py tests/test_capture.py \
-		-m on_$(DEVICE) $(if $(SHORT),-k "replay or augment") --durations 5
+		-m on_$(DEVICE) $(if $(SHORT),-k "replay or augment") --numprocesses auto --maxprocesses 8 --dist worksteal --durations 5
 
 reproduce: build/offline
 	$(OFFLINE) benchmarks/reproduce.py $(if $(CIFAR),--cifar $(CIFAR)) $(if $(CUB),--cub $(CUB)) \
-		$(if $(MINUTES),--minutes $(MINUTES)) $(OPTIONS)
+		$(if $(ROWS),--rows $(ROWS)) $(if $(MINUTES),--minutes $(MINUTES)) $(OPTIONS)
 
 rehearsal: install
 	$(BIN)/python benchmarks/rehearse.py

@@ -1,6 +1,6 @@
 """Seconds per epoch in the first and the last task, at the sizes of the published protocols. Meant for a GPU.
 
-python benchmarks/gpu_epochs.py [--device cpu --short] [other options of `run`]
+python benchmarks/gpu_epochs.py [--device cpu --short] [other options of `run`, such as --compile off]
 """
 
 import argparse
@@ -37,18 +37,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--short", action="store_true", help="on a few tiny images, only to see that it runs")
     arguments, rest = parser.parse_known_args()
-    header("run", "--compile", "first task s/epoch", "last task s/epoch", "whole command s")
+    header("run", "first task s/epoch", "last task s/epoch", "whole command s")
     for method, protocol, classes, per_class, side, backbone in CASES:
         if arguments.short:
             per_class, side, backbone = 1, side // 5, "resnet8"
         with tempfile.TemporaryDirectory() as scratch:
             data = write_noise(Path(scratch, "noise.npz"), classes, per_class, side)
             options = ["--methods", method, "--protocol", protocol, "--data", data, "--backbone", backbone]
-            options += ["--augment", "strong", "--epochs-scale", 0.04, *["--side", side] * arguments.short, *rest]
-            for mode in ("off", "graphs"):
-                run = timed("run", *options, "--compile", mode, out=Path(scratch, mode), cache=Path(scratch))
-                seconds = epoch_seconds(next(run_folders(Path(scratch, mode))))
-                row(f"{method}, {protocol}, {backbone}", mode, seconds[0], seconds[-1], run.seconds)
+            options += ["--augment", "strong", "--epochs-scale", 0.03, *["--side", side] * arguments.short]
+            run = timed("run", *options, "--compile", "graphs", *rest, out=Path(scratch), cache=Path(scratch))
+            seconds = epoch_seconds(next(run_folders(Path(scratch))))
+            row(f"{method}, {protocol}, {backbone}", f"{seconds[0]:.3f}", f"{seconds[-1]:.3f}", run.seconds)
 
 
 if __name__ == "__main__":

@@ -9,11 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from reproduce import ORDER
+from ledger import GOALS
 from timing import write_noise
 
 ROOT = Path(__file__).parents[1]
-SMALL = "--device cpu --side 8 --backbone resnet8 --epochs-scale 0.001"
+SMALL = "--device cpu --side 8 --backbone resnet8 --preprocess model --epochs-scale 0.001"
 
 
 def make(*words: str, cache: str) -> str:
@@ -29,9 +29,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         make("gpu-check", "DEVICE=cpu", "SHORT=1", cache=scratch)
         cifar, cub = (write_noise(Path(scratch, f"{classes}.npz"), classes, 2, 8) for classes in (100, 200))
-        ledger = make("reproduce", f"CIFAR={cifar}", f"CUB={cub}", f"OPTIONS={SMALL} --out {scratch}", cache=scratch)
-    if ledger.count("(shortened)") != len(ORDER):
-        sys.exit("the ledger lacks a run")
+        numbers = {str(number): goal for number, goal in enumerate(GOALS, start=1)}
+        ranpac = next(number for number, goal in numbers.items() if goal.title == "RanPAC")
+        others = ",".join(number for number in numbers if number != ranpac)
+        for rows, further in ((others, ""), (ranpac, "--set ranpac.width=40")):  # its published width takes minutes
+            options = f"OPTIONS={SMALL} --out {scratch} {further}"
+            ledger = make("reproduce", f"CIFAR={cifar}", f"CUB={cub}", f"ROWS={rows}", options, cache=scratch)
+    if ledger.count("not comparable") != len(GOALS):
+        sys.exit("the ledger lacks a run, or takes a shortened one for a reproduction")
 
 
 if __name__ == "__main__":
