@@ -1,4 +1,3 @@
-PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 SIX := create,beef,dsgd,pshd,fecam,pass
@@ -25,22 +24,23 @@ lint: install
 INSTALLED := .venv/installed-$(firstword $(shell echo $(MODULES) | cksum))
 install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(or $(PYTHON),python$(shell cat .python-version)) -m venv .venv
 	$(BIN)/pip install --quiet -e ".[dev]" --config-settings editable_mode=strict
 	rm -f .venv/installed-*
 	touch $@
 
-# The targets below run the tree as it is, with $(PYTHON)'s own PyTorch and no network: see docs/performance.md.
+# The targets below run the tree as it is, with the machine's own Python and PyTorch and no network: see docs/performance.md.
+PYTHON_HERE := $(or $(PYTHON),python3)
 TARGET_PYTHON ?= 3.12
 wheels:
-	$(PYTHON) -m pip download --quiet --dest wheels --only-binary=:all: --python-version $(TARGET_PYTHON) \
+	$(PYTHON_HERE) -m pip download --quiet --dest wheels --only-binary=:all: --python-version $(TARGET_PYTHON) \
 		--platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 \
 		pydantic click tabulate tomli-w platformdirs
 
-OFFLINE := PYTHONPATH=$(CURDIR)/build/offline PYTHONUNBUFFERED=1 MLFLOW_TRACKING_URI=none $(PYTHON)
+OFFLINE := PYTHONPATH=$(CURDIR)/build/offline PYTHONUNBUFFERED=1 MLFLOW_TRACKING_URI=none $(PYTHON_HERE)
 build/offline: $(MODULES) $(wildcard wheels/*.whl)
 	rm -rf $@ && mkdir -p $@/cilbench-0.0.dist-info
-	for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel $@; done
+	for wheel in $(wildcard wheels/*.whl); do $(PYTHON_HERE) -m zipfile -e $$wheel $@; done
 	cp -R harness $@/cilbench && cp -R methods protocols $@/cilbench/
 	sed -n 's/^name = "\(.*\)"/Name: \1/p; s/^version = "\(.*\)"/Version: \1/p' pyproject.toml \
 		| head -2 > $@/cilbench-0.0.dist-info/METADATA
