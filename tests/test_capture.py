@@ -33,10 +33,10 @@ def feed_on(device):
 class Steps:
     """Five epochs of batches of 4, 4 and 2 on a copy of a method. The rate halves twice, so float32 holds it."""
 
-    def __init__(self, method, index, compile, monkeypatch, device=CPU, **changes):
+    def __init__(self, method, index, compile, monkeypatch, device=CPU, batch_size=4, **changes):
         self.method, self.replays, feed = copy.deepcopy(method).to(device), [], feed_on(device)
         stage, task = self.method.stages(method.task)[index], method.task
-        recipe = stage.recipe.but(epochs=5, batch_size=4, lr=2**-9, milestones=(2, 4), decay=0.5)
+        recipe = stage.recipe.but(epochs=5, batch_size=batch_size, lr=2**-9, milestones=(2, 4), decay=0.5)
         self.stage = replace(stage, recipe=recipe, rate_factors=dict.fromkeys(stage.rate_factors, 2**-3), **changes)
         if isinstance(stage.data, Drawn):
             first_ten = Drawn(lambda: tuple(part[:: stage.data.count // 10][:10] for part in stage.data.draw()), 10)
@@ -89,6 +89,13 @@ def test_a_run_continues_under_another_mode(modes, monkeypatch):
     method = grown("pass", PROTOCOL, 2)
     eager, stopped, resumed = (Steps(method, 0, mode, monkeypatch) for mode in ("off", *modes))
     assert stopped.take(7) + resumed.continuing(stopped).take(STEPS) == eager.take(STEPS)
+
+
+def test_nothing_is_recorded_before_the_step_whose_memory_is_measured(monkeypatch):
+    """That step's activations would otherwise lie beside the recording's own."""
+    steps = Steps(grown("replay", PROTOCOL, 1), 0, "graphs", monkeypatch, batch_size=2)
+    steps.take(8)
+    assert (steps.trainer.measured_step, len(steps.replays)) == (5, 2)
 
 
 def test_the_tape_keeps_a_python_number_as_a_graph_would(monkeypatch):

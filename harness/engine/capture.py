@@ -68,9 +68,9 @@ class CapturedStep:
         self.recorder, self.unmet = recorder_for(device), set(sizes)
         self.recorded: dict[int, tuple[Batch, Work]] = {}
 
-    def __call__(self, batch: Batch) -> None:
+    def __call__(self, batch: Batch, may_record: bool) -> None:
         size = len(batch.labels)
-        if self.unmet:
+        if self.unmet or not may_record:
             self._warm_up(batch)
             self.unmet.discard(size)
             return

@@ -74,16 +74,21 @@ class Trainer:
 
     def steps(self) -> Iterator[dict[str, float] | None]:
         """Yields after each step: the epoch's mean losses if it has just ended."""
-        device, step = self.device, self.step
+        device, captured = self.device, None
         if self.is_captured:
-            step = CapturedStep(self.step, self.method, self.optimizer, self.batches.sizes, device)
+            captured = CapturedStep(self.step, self.method, self.optimizer, self.batches.sizes, device)
         batches = self.batches.since(self.steps_done)
         batch = next(batches, None)
         while batch is not None:
             epoch = self.steps_done // self.steps_per_epoch
             self._set_rate(self.recipe.lr_at(epoch))
             seed_torch(device, *self.seed, self.steps_done)
-            (self.measure if self.steps_done == self.measured_step else step)(batch)
+            if self.steps_done == self.measured_step:
+                self.measure(batch)
+            elif captured:  # a recording keeps its activations' memory, so the measured step would need it twice
+                captured(batch, may_record=self.steps_done > self.measured_step)
+            else:
+                self.step(batch)
             self.steps_done += 1
             # Before the losses are read, so that a GPU has its next images when that read has let it run dry.
             batch = next(batches, None)
