@@ -25,7 +25,7 @@ def check_pixels(source: Source, store: Store) -> None:
             )
         dark = np.flatnonzero(images.brightest <= _DARK)
         if len(dark) > len(split) / 100:
-            example = split.name_of(dark[0])
+            example = split.name_of(int(dark[0]))
             log.warning("%d of the %s images are nearly black, such as %s; check their range", len(dark), name, example)
 
 
@@ -34,7 +34,7 @@ def count_in_both(source: Source, store: Store, refuses: bool = True) -> int:
     assert store.train.marks is not None and store.test.marks is not None
     leaked = np.flatnonzero(np.isin(store.test.marks, store.train.marks))
     if len(leaked):
-        twins = [(row, int((store.train.marks == store.test.marks[row]).argmax())) for row in leaked[:3]]
+        twins = [(row, int((store.train.marks == store.test.marks[row]).argmax())) for row in leaked[:3].tolist()]
         pairs = "; ".join(
             f"test {source.test.name_of(row)} is training {source.train.name_of(twin)}" for row, twin in twins
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +20,6 @@ from cilbench.data.transfer import on_device, staged
 from cilbench.methods.core.stages import Batch
 from cilbench.protocols.datasets import Colour
 from cilbench.protocols.protocol import Protocol
-
-Item = TypeVar("Item")
-Loaded = TypeVar("Loaded")
 
 _CHUNK_PIXELS = {"cpu": 2**21, "gpu": 2**25}
 """Pixels augmented at once: enough that every operation's group is large, and on a CPU few enough for its cache."""
@@ -127,7 +124,7 @@ class Feed:
             crops = pool.map(lambda row, box: training_crop(images[row], box, protocol.input_side), rows, boxes)
             return torch.stack(list(crops))
 
-    def _ahead(self, load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Loaded]:
+    def _ahead[Item, Loaded](self, load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Loaded]:
         """Keeps the host one item ahead of a GPU. A CPU has no idle cores to do that with."""
         if self.device.type == "cpu" or self._resident is not None:
             yield from map(load, items)
@@ -142,7 +139,7 @@ def room_for_large_images(device: torch.device) -> int:
     return (torch.cuda.get_device_properties(device).total_memory - _LEFT_FOR_TRAINING) // 4
 
 
-def prefetched(load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Loaded]:
+def prefetched[Item, Loaded](load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Loaded]:
     with ThreadPoolExecutor(1) as pool:
         pending = None
         for item in items:

@@ -82,6 +82,6 @@ def feature_sample(features: Tensor, labels: np.ndarray) -> dict[str, np.ndarray
     classes = np.unique(labels)
     shown = np.union1d(classes[: _SAMPLE_CLASSES // 2], classes[-_SAMPLE_CLASSES // 2 :])
     rows = np.concatenate([np.flatnonzero(labels == label)[:_SAMPLE_IMAGES] for label in shown])
-    centred = (sample := unit(features[rows].flatten(1).float().cpu()).nan_to_num()) - sample.mean(0)
+    centred = (sample := unit(features[torch.from_numpy(rows)].flatten(1).float().cpu()).nan_to_num()) - sample.mean(0)
     left, values, _ = torch.linalg.svd(centred, full_matrices=False)
     return {"features": (left * values)[:, :_SAMPLE_DIRECTIONS].half().numpy(), "labels": labels[rows]}

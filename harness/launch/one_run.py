@@ -4,7 +4,7 @@ import logging
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,8 +35,6 @@ from cilbench.reuse.frozen_features import FrozenFeatures
 from cilbench.reuse.methods import explained, load_method
 
 log = logging.getLogger(__name__)
-
-Measured = TypeVar("Measured")
 
 
 def execute(job: Job, allow_bar: bool = False, wait: bool = True) -> Record:
@@ -145,7 +143,7 @@ def _share_first_task(loop: TaskLoop, logbook: Logbook, path: Path, is_forced: b
             save_tensors(path, loop.state_dict() | {"journal": read_journal(logbook.folder)})
 
 
-def _if_possible(what: str, measure: Callable[[], Measured]) -> Measured | None:
+def _if_possible[Measured](what: str, measure: Callable[[], Measured]) -> Measured | None:
     """Hooks and counters do not work on every network, which is no reason to lose a finished run."""
     try:
         return measure()

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from cilbench.protocols.datasets import DATASETS, Dataset, custom_dataset
 from cilbench.protocols.protocol import Protocol
@@ -11,9 +10,6 @@ from cilbench.protocols.schedule import Schedule
 from cilbench.protocols.values import digest
 from cilbench.records.record import Record, Setup
 from cilbench.reporting.cells import TIMES
-
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 
 
 class NamedRecord(Record):
@@ -78,7 +74,7 @@ class Arena:
         return self.series[0].setup.data.name if self.series else "Custom"
 
 
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+def grouped[Item, Key: Hashable](items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

@@ -28,7 +28,7 @@ def task_matrix(arena: Arena, series: Series, _: Path) -> list[Figure]:
     page = _heat_map(
         Page(arena, "On the classes of task", "After task", 2.2, series.label), matrix, tasks, "Accuracy (%)"
     )
-    for row, column in np.argwhere(np.isfinite(matrix)) if tasks <= 11 else ():
+    for row, column in np.argwhere(np.isfinite(matrix)).tolist() if tasks <= 11 else ():
         value = matrix[row, column]
         colour = "black" if value > 55 else "white"
         page.axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", color=colour, fontsize=7.5)

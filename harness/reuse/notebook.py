@@ -26,7 +26,7 @@ from cilbench.methods import Method
 from cilbench.reuse.code import imported_names, outline
 from cilbench.reuse.outside import is_library_name, is_library_path
 
-_NOT_CODE = {"_abc_impl"}
+_NOT_CODE = {"_abc_impl", "__annotate_func__", "__annotate__"}
 
 
 class Unreadable(Exception):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Generic, Literal, TypeVar, cast, final, get_args, get_type_hints
+from typing import ClassVar, Literal, cast, final, get_args, get_type_hints
 
 from torch import Tensor, nn
 
@@ -12,10 +12,8 @@ from cilbench.methods.core.stages import Stage
 from cilbench.protocols.protocol import Protocol
 from cilbench.protocols.schedule import Task
 
-ConfigT = TypeVar("ConfigT", bound=MethodConfig)
 
-
-class Method(nn.Module, ABC, Generic[ConfigT]):
+class Method[ConfigT: MethodConfig](nn.Module, ABC):
     """A network that grows, and the stages that train it.
 
     For each task the engine calls `grow`, runs `stages`, calls `finish`, updates the exemplars and evaluates.

@@ -4,19 +4,18 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from cilbench.methods.core.interface import Method
 from cilbench.protocols.errors import UsageError
 
 MethodType = type[Method[Any]]
-MethodT = TypeVar("MethodT", bound=MethodType)
 
 _PACKAGE = "cilbench.methods"
 registered: dict[str, MethodType] = {}
 
 
-def register(name: str) -> Callable[[MethodT], MethodT]:
+def register[MethodT: MethodType](name: str) -> Callable[[MethodT], MethodT]:
     """Give a method the name that users type."""
 
     def add(method: MethodT) -> MethodT:

@@ -3,11 +3,8 @@
 import copy
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import TypeVar
 
 from torch import Tensor, nn
-
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class Role(Enum):
@@ -19,17 +16,17 @@ class Role(Enum):
     TEACHER = auto()
 
 
-def predicting(module: ModuleT) -> ModuleT:
+def predicting[ModuleT: nn.Module](module: ModuleT) -> ModuleT:
     """Counts in #P and MB, as an unmarked module does. For a copy of a marked one."""
     return _marked(module, Role.PREDICTS)
 
 
-def auxiliary(module: ModuleT) -> ModuleT:
+def auxiliary[ModuleT: nn.Module](module: ModuleT) -> ModuleT:
     """Kept between tasks but unused in prediction: it counts in MB and not in #P."""
     return _marked(module, Role.AUXILIARY)
 
 
-def training_only(module: ModuleT) -> ModuleT:
+def training_only[ModuleT: nn.Module](module: ModuleT) -> ModuleT:
     """Made afresh in every task: it counts in neither MB nor #P."""
     return _marked(module, Role.TRAINING_ONLY)
 
@@ -43,7 +40,7 @@ class Scratch(nn.Module):
         training_only(self)
 
 
-def teacher_of(module: ModuleT) -> ModuleT:
+def teacher_of[ModuleT: nn.Module](module: ModuleT) -> ModuleT:
     """A training-only copy that stays frozen and in eval mode in every stage."""
     return _marked(copy.deepcopy(module).requires_grad_(False).eval(), Role.TEACHER)
 
@@ -55,6 +52,6 @@ def with_roles(module: nn.Module, outer: Role = Role.PREDICTS) -> Iterator[tuple
         yield from with_roles(child, role)
 
 
-def _marked(module: ModuleT, role: Role) -> ModuleT:
+def _marked[ModuleT: nn.Module](module: ModuleT, role: Role) -> ModuleT:
     vars(module)["_role"] = role
     return module

@@ -1,7 +1,6 @@
 """What methods share that keep statistics of a frozen backbone's features, and no images."""
 
 from abc import abstractmethod
-from typing import TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,14 +13,11 @@ class FrozenConfig(MethodConfig):
     """Trains the backbone on the first task. Pre-trained backbones have none, and are used as they are."""
 
 
-FrozenConfigT = TypeVar("FrozenConfigT", bound=FrozenConfig)
-
-
-class FrozenMethod(Method[FrozenConfigT]):
+class FrozenMethod[ConfigT: FrozenConfig](Method[ConfigT]):
     keeps = "no images"
 
     @classmethod
-    def pretrained_defaults(cls, protocol: Protocol) -> FrozenConfigT:
+    def pretrained_defaults(cls, protocol: Protocol) -> ConfigT:
         config = cls.defaults(protocol)
         return config.model_copy(update={"base": None}) if isinstance(config.base, FromScratch) else config
 

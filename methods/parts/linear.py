@@ -1,7 +1,7 @@
 """What the classic baselines share: a growing linear head, and plain cross-entropy in the first task."""
 
 from abc import abstractmethod
-from typing import TypeVar, cast
+from typing import cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -27,22 +27,19 @@ class LinearConfig(MethodConfig):
     learn: Recipe
 
 
-LinearConfigT = TypeVar("LinearConfigT", bound=LinearConfig)
-
-
-class LinearMethod(Method[LinearConfigT]):
+class LinearMethod[ConfigT: LinearConfig](Method[ConfigT]):
     """A subclass gives the loss of the later tasks."""
 
     distils = False
     """Whether `self.teacher` holds the previous task's network."""
 
     @classmethod
-    def defaults(cls, protocol: Protocol) -> LinearConfigT:
+    def defaults(cls, protocol: Protocol) -> ConfigT:
         fields = cls.config_type.model_fields.items()
         # What an author's subclass has written out stays as it is.
         ours = [name for name, field in fields if isinstance(field.default, FromScratch) or field.is_required()]
         values = {name: value for name, value in unpublished("linear", protocol).items() if name in ("source", *ours)}
-        return cast(LinearConfigT, cls.config_type.model_validate({"source": SURVEY_SOURCE} | values))
+        return cast(ConfigT, cls.config_type.model_validate({"source": SURVEY_SOURCE} | values))
 
     def build(self) -> None:
         super().build()

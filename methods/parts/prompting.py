@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -19,10 +18,7 @@ class PromptConfig(MethodConfig):
     learn: Recipe
 
 
-PromptConfigT = TypeVar("PromptConfigT", bound=PromptConfig)
-
-
-class PromptMethod(Method[PromptConfigT]):
+class PromptMethod[ConfigT: PromptConfig](Method[ConfigT]):
     keeps = "no images"
     needs_vit = True
     head: TaskHeads

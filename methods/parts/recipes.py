@@ -6,8 +6,7 @@ nothing that computes belongs here.
 
 from typing import Any, Literal
 
-from cilbench.methods.core.config import FromScratch, Recipe
-from cilbench.methods.core.interface import ConfigT
+from cilbench.methods.core.config import FromScratch, MethodConfig, Recipe
 from cilbench.protocols.datasets import Family
 from cilbench.protocols.protocol import Protocol
 
@@ -87,7 +86,7 @@ def released_for_vit(
     return {"source": f"{whose}, for ImageNet-R", **imagenet_r}
 
 
-def fitting_16_gb(config: ConfigT, protocol: Protocol, batch_size: int) -> ConfigT:
+def fitting_16_gb[ConfigT: MethodConfig](config: ConfigT, protocol: Protocol, batch_size: int) -> ConfigT:
     """For a method that has no recipe for CUB, and whose usual batches would not fit such a GPU there."""
     if protocol.facts.family != "CUB-200":
         return config

@@ -5,11 +5,9 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from cilbench.data.source import Source, normal
-
-Item = TypeVar("Item")
 
 IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 SCORED = ("test", "val")
@@ -53,7 +51,7 @@ def without_role(name: str) -> str:
     return re.sub("training|train|testing|test|validation|valid|evaluation|eval|val|dev", "", name.lower())
 
 
-def by_role(items: Iterable[Item], name_of: Callable[[Item], str]) -> dict[str, list[Item]]:
+def by_role[Item](items: Iterable[Item], name_of: Callable[[Item], str]) -> dict[str, list[Item]]:
     roles: dict[str, list[Item]] = {}
     for item in items:
         if role := role_of(name_of(item)):
