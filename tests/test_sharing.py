@@ -13,6 +13,7 @@ from support import METHODS, arrays, outcomes, protocol_of
 import cilbench
 from cilbench.methods.core.registry import built_in
 from cilbench.records.record import read_record
+from cilbench.reuse.notebook import ClassInMemory
 
 OUTSIDE = """
 import torch.nn.functional as F
@@ -176,6 +177,11 @@ def test_a_class_from_a_notebook_is_run_again_when_it_or_what_it_names_changes(s
         counts.append(len(outcomes("results")))
     assert counts == [1, 1, 2, 3, 3]
     assert cilbench.load(cilbench.results().folder[0]).class_names
+
+
+def test_annotations_in_a_notebook_are_not_code(cell):
+    source = "class Mine:\n    size: %s = 1\n    def twice(self): return 2 * self.size"
+    assert len({ClassInMemory(cell(source % kind)).digest for kind in ("int", "float")}) == 1
 
 
 def test_a_class_without_source_is_never_taken_for_finished(shared, capsys):

@@ -1,6 +1,5 @@
 """The entry point, and the exit statuses: 2 for a mistake in the request, 1 for a failure."""
 
-import atexit
 import gc
 import io
 import signal
@@ -37,9 +36,8 @@ def app(context: click.Context) -> None:
 def main(arguments: list[str] | None = None) -> NoReturn:
     show_messages()
     if arguments is None:
-        # Searching PyTorch's and MLflow's objects for cycles is a third of the start, and most of the exit.
+        # Searching PyTorch's and MLflow's objects for cycles is a third of the start.
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # piped on Windows, or in the C locale, it could not hold a name
     signal.signal(signal.SIGTERM, _stop)

@@ -1,5 +1,6 @@
 """Settings of the process that a run computes under."""
 
+import atexit
 import ctypes
 import gc
 import platform
@@ -48,6 +49,7 @@ def own_the_process() -> None:
 def _end_start_up() -> None:
     """What has been imported is here to stay. From now on a cycle may hold tensors, and must not linger."""
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton, which PyTorch imports, lists what is left as leaks
     gc.set_threshold(700)
 
 
