@@ -7,6 +7,7 @@ import torch
 from support import METHODS, QUICK, VIT_METHODS, grown, on_standard_vit, protocol_of, write_npz
 
 import cilbench
+from cilbench.engine.device import cpu_has_bf16
 from cilbench.engine.training import Trainer
 from cilbench.methods import Train
 from cilbench.planning.options import Experiment
@@ -19,7 +20,10 @@ def peaks(tasks):
     return [stage.peak_bytes for task in tasks for stage in task.stages]
 
 
-@pytest.mark.parametrize("precision", ["float32", "bf16"])
+NATIVE = pytest.mark.skipif(not cpu_has_bf16(), reason="emulated, each convolution unrolls its input into a workspace")
+
+
+@pytest.mark.parametrize("precision", ["float32", pytest.param("bf16", marks=NATIVE)])
 @pytest.mark.parametrize("method", ["create", "beef", "der", "pass"])
 def test_the_estimate_is_near_the_measured_peak(method, precision):
     options = {"data": write_npz(Path("data.npz"), [12] * 4, 32), "backbone": "resnet20", "epochs_scale": 0.001}
