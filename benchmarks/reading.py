@@ -38,17 +38,8 @@ def main() -> None:
             cold, warm = cold_and_warm("data", data)
         row(title, cold.seconds, warm.seconds, round(cold.peak_mb))
     if len(sys.argv) > 1:
-        header("SimpleCIL's first task, ResNet-18 at 224 px in bf16", "images a second")
-        options = [
-            "--methods",
-            "simplecil",
-            "--protocol",
-            "custom_b0_inc20",
-            "--data",
-            sys.argv[1],
-            "--precision",
-            "bf16",
-        ]
+        header("SimpleCIL's first task, ResNet-18 at 224 px", "images a second")
+        options = ["--methods", "simplecil", "--protocol", "custom_b0_inc20", "--data", sys.argv[1]]
         for title, gigabytes in (("decoded once", 20), ("decoded as read", 0)):
             with tempfile.TemporaryDirectory() as cache:
                 (record,) = timed(
