@@ -1,5 +1,8 @@
 """Memory in training: what is estimated, what is used, and what is said when it runs out."""
 
+import platform
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,6 +43,27 @@ def test_beef_holds_one_pass_at_a_time():
     frame = cilbench.run("beef,replay", "custom_b0_inc2", precision="float32", device="cpu", **options)
     beef, replay = (read_record(folder).peak_bytes for folder in frame.folder)
     assert beef < 1.2 * replay
+
+
+HOARDER = """
+from pathlib import Path
+import torch
+from cilbench.methods.replay import Replay
+
+class Hoarder(Replay):
+    def finish(self, task):
+        print("resident", Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0])
+        torch.ones(500 * 2**20, dtype=torch.uint8)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory")
+def test_what_a_task_has_freed_is_not_held_in_the_next(tiny):
+    Path("mine.py").write_text(HOARDER)
+    words = f"-m cilbench run --methods mine.py:Hoarder --protocol custom_b3_inc3 {QUICK} --device cpu --data".split()
+    done = subprocess.run([sys.executable, *words, tiny], capture_output=True, text=True, check=True)
+    first, second = (int(line.split()[1]) for line in (done.stdout + done.stderr).splitlines() if "resident" in line)
+    assert second - first < 250 * 1024
 
 
 @pytest.mark.parametrize("name", METHODS)

@@ -22,6 +22,7 @@ from cilbench.engine.history import History, StageUnderWay
 from cilbench.engine.kept import KeptValues
 from cilbench.engine.modes import freeze_only, frozen_names, training
 from cilbench.engine.passes import Features, extract, fit, visit
+from cilbench.engine.process import release_freed_memory
 from cilbench.engine.remembered import RememberedFeatures
 from cilbench.engine.shortage import is_out_of_memory, remedy
 from cilbench.engine.training import Trainer
@@ -63,6 +64,7 @@ class TaskLoop:
         while len(self.history.tasks) < len(self.tasks):
             self.run_stages(watcher)
             self.end_task()
+            release_freed_memory(self.conditions.device)
             watcher.ended_task(self.history.tasks[-1])
 
     def run_stages(self, watcher: Watcher) -> None:

@@ -24,7 +24,7 @@ def running_on(device: torch.device, protocol: Protocol) -> Iterator[None]:
     """Sets the process up for a run, and leaves it as it was unless it is ours."""
     if _is_ours:
         _end_start_up()
-    if _is_ours and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+    if _keeps_freed_memory(device):
         _keep_freed_memory(_ANY_BLOCK if protocol.has_small_images else _SMALL_BLOCK)
     with ExitStack() as settings:
         settings.enter_context(torch.random.fork_rng([torch.cuda.current_device()] if device.type == "cuda" else []))
@@ -43,6 +43,16 @@ def own_the_process() -> None:
     """Lets runs tune the allocators. That cannot be undone, so it is for our commands and workers, not a notebook."""
     global _is_ours
     _is_ours = True
+
+
+def release_freed_memory(device: torch.device) -> None:
+    """For the end of a task. The next one's tensors are larger, and the holes that they do not fit would pile up."""
+    if _keeps_freed_memory(device):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _keeps_freed_memory(device: torch.device) -> bool:
+    return _is_ours and device.type == "cpu" and platform.libc_ver()[0] == "glibc"
 
 
 @cache
