@@ -1,7 +1,5 @@
 """Which device and precision a run gets."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from support import QUICK, protocol_of
@@ -9,17 +7,6 @@ from support import QUICK, protocol_of
 import cilbench
 from cilbench.planning.hardware import choose_hardware
 from cilbench.planning.options import Experiment
-from cilbench.planning.plans import make_plans
-from cilbench.planning.preparation import make_jobs
-
-EXAMPLES = Path(__file__).parents[1] / "docs/examples"
-OWN_BACKBONE = """
-from torch import nn
-
-class resnet8(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-"""
 
 
 def chosen(protocol, **options):
@@ -47,24 +34,6 @@ def test_a_loaded_model_never_emulates_bf16(is_native, tiny, monkeypatch):
     (folder,) = cilbench.run("replay", "custom_b0_inc6", **options).folder
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": is_native})
     assert cilbench.load(folder).method.backbone.mixed_precision == is_native
-
-
-@pytest.mark.parametrize(
-    ("options", "mode"),
-    [
-        ({}, "graphs"),
-        ({"compile": "off"}, "off"),
-        ({"device": "cpu"}, "off"),
-        ({"methods": f"{EXAMPLES}/anchor.py:Anchor"}, "off"),
-        ({"methods": f"{EXAMPLES}/anchor.py:Anchor", "compile": "graphs"}, "graphs"),
-        ({"backbone": "own.py:resnet8"}, "off"),
-    ],
-)
-def test_graphs_are_the_default_on_cuda_for_our_own_code_alone(options, mode, tiny):
-    Path("own.py").write_text(OWN_BACKBONE)
-    usual = {"methods": "replay", "protocol": "custom_b0_inc3", "backbone": "resnet8", "device": "cuda"}
-    ((job,),) = make_jobs(make_plans(Experiment.of(**usual | options, data=tiny, executor="slurm")))
-    assert job.compile == mode
 
 
 def test_apples_gpu_is_used_only_when_asked_for_and_never_for_float64(cli, tiny, monkeypatch):

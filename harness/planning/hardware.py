@@ -9,7 +9,7 @@ from cilbench.planning.job import Device
 from cilbench.planning.options import Experiment
 from cilbench.protocols.errors import UsageError
 from cilbench.protocols.protocol import Protocol
-from cilbench.records.record import Compile, Precision
+from cilbench.records.record import Precision
 
 
 class Hardware(NamedTuple):
@@ -48,11 +48,6 @@ def choose_hardware(experiment: Experiment, protocol: Protocol) -> Hardware:
     if precision == "bf16" and not has_bf16():
         raise UsageError(f"--precision bf16: this GPU ({name}) has none")
     return Hardware("cuda", precision or ("bf16" if has_bf16() else "float32"), name)
-
-
-def choose_compile(experiment: Experiment, device: Device, is_built_in: bool) -> Compile:
-    """A graph would silently repeat whatever Python decides in a step, which only our own code is tested not to do."""
-    return experiment.compile or ("graphs" if device == "cuda" and is_built_in else "off")
 
 
 def expected_precision(experiment: Experiment, protocol: Protocol) -> Precision:

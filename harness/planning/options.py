@@ -110,9 +110,9 @@ class Experiment(Value):
         Precision | None, _training("float32|bf16", "Default: bf16 where it is native and faster.", True)
     ] = None
     compile: Annotated[
-        Compile | None,
-        _training("off|kernels|graphs", "torch.compile, or CUDA graphs: the default there for built-in code.", True),
-    ] = None
+        Compile,
+        _training("off|kernels|graphs", "torch.compile each loss, or replay steps as CUDA graphs. Default: off.", True),
+    ] = "off"
     cache_side: Annotated[
         CacheSide | None, _training("PIXELS", "Shrink large images to this short side in the cache.", True)
     ] = None

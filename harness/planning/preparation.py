@@ -9,9 +9,8 @@ from pathlib import Path
 from cilbench.data.checks import check_pixels, count_in_both
 from cilbench.data.source import Source
 from cilbench.data.store import GB, Store, build_store
-from cilbench.methods.parts.backbones import BACKBONES
 from cilbench.planning.forecast import TaskForecast
-from cilbench.planning.hardware import Hardware, choose_compile, choose_hardware
+from cilbench.planning.hardware import Hardware, choose_hardware
 from cilbench.planning.job import Job
 from cilbench.planning.options import Experiment
 from cilbench.planning.plans import Plan, load_source
@@ -114,7 +113,6 @@ def _jobs(
     )
     trains_first = any(stage.recipe for stage in first.stages)
     is_frozen = plan.kind.frozen_features and plan.protocol.pretrained and not work
-    is_built_in = method.entry is None and plan.backbone is None and plan.protocol.backbone in BACKBONES
     for seed in experiment.seeds:
         setup = Setup(
             method=method,
@@ -133,7 +131,7 @@ def _jobs(
             weights=weights,
             out=experiment.folder,
             device=hardware.device,
-            compile=choose_compile(experiment, hardware.device, is_built_in),
+            compile=experiment.compile,
             first_task=planned_key(plan.method, setup, _recipes(first), first.is_balanced) if trains_first else None,
             has_frozen_features=bool(is_frozen),
             is_forced=experiment.force,
