@@ -13,14 +13,15 @@ from pathlib import Path
 
 from timing import row
 
+from cilbench.protocols.datasets import DATASETS
 from cilbench.protocols.published import Published, published_figures
 from cilbench.protocols.schedule import DEFAULT_SEED
 from cilbench.records.record import Record, finished_records
+from cilbench.reporting.grouping import is_other_size
 
 TOLERANCE = 2
 """Points of accuracy, for one seed."""
 VIT = "timm:vit_base_patch16_224.augreg_in21k"
-_CHANGES_NO_CONDITION = ("--data", "--precision", "--compile")
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,13 @@ class Goal:
         return own == (self.figure.method, None, self.protocol, self.exemplars)
 
     def departures(self, record: Record) -> list[str]:
-        """The options in which the record's command differs from this goal's."""
+        """The options in which the record's command differs from this goal's, with `--data` for another size."""
         differing = _by_option(shlex.split(record.command)) ^ _by_option([*self.options, "--seeds", str(DEFAULT_SEED)])
-        return sorted({words[0] for words in differing} - set(_CHANGES_NO_CONDITION))
+        options = {words[0] for words in differing} - {"--data", "--precision", "--compile"}
+        data = record.setup.data
+        if is_other_size(data.train_images, data.test_images, DATASETS[record.setup.protocol.dataset]):
+            options.add("--data")
+        return sorted(options)
 
 
 B0, B50 = "cifar100_b0_inc10", "cifar100_b50_inc10"
@@ -98,23 +103,24 @@ def _measured(goal: Goal, records: list[Record]) -> list[str]:
     """Of the latest run under the goal's conditions or, failing that, under any."""
     tries = [record for record in records if goal.is_tried_by(record)]
     if not tries:
-        return ["", "", "not run", ""]
+        return ["", "", "not run", "", ""]
     record = max(tries, key=lambda record: (not goal.departures(record), record.started))
     assert record.summary
     ours, theirs = [record.summary.last, record.summary.avg], [goal.figure.last, goal.figure.avg]
     environments = [*record.earlier_environments, record.environment]
     hardware = ", ".join([*dict.fromkeys(each["gpu"] or each["cpu"] for each in environments), record.setup.precision])
+    data = record.setup.data.name or "downloaded"  # sizes cannot tell a lossy copy from the original
     if departures := goal.departures(record):
-        return [_pair(ours, ".2f"), "", f"not comparable: other {', '.join(departures)}", hardware]
+        return [_pair(ours, ".2f"), "", f"not comparable: other {', '.join(departures)}", hardware, data]
     gaps = [None if quoted is None else round(own - quoted, 2) for own, quoted in zip(ours, theirs, strict=True)]
     is_close = all(abs(gap) <= TOLERANCE for gap in gaps if gap is not None)
-    return [_pair(ours, ".2f"), _pair(gaps, "+.2f"), "yes" if is_close else "**no**", hardware]
+    return [_pair(ours, ".2f"), _pair(gaps, "+.2f"), "yes" if is_close else "**no**", hardware, data]
 
 
 def print_ledger(out: Path) -> None:
     records = finished_records(out)
-    row("row", "`cilbench run`", "published Last / Avg", "measured", "gap", "reproduced", "hardware")
-    row("---:", "---", "---:", "---:", "---:", "---", "---")
+    row("row", "`cilbench run`", "published Last / Avg", "measured", "gap", "reproduced", "hardware", "data")
+    row("---:", "---", "---:", "---:", "---:", "---", "---", "---")
     for number, goal in enumerate(GOALS, start=1):
         published = _pair([goal.figure.last, goal.figure.avg], ".2f")
         row(number, f"`{' '.join(goal.options)}`", published, *_measured(goal, records))

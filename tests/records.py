@@ -15,12 +15,13 @@ def write_record(method, last, seed=1, protocol="cub_b100_inc100", title=None, c
     started = changes.pop("started", "2027-01-01")
     conditions = protocol_of(protocol, **changes.pop("conditions", {}))
     facts = DATASETS.get(conditions.dataset, DATASETS["digits"])
-    data = {"name": None, "split": "a split", "validation": False, "fingerprint": "f"} | changes.pop("data", {})
+    data = {"name": None, "split": "a split", "validation": False, "fingerprint": "f"}
+    data |= {"train_images": facts.train_images, "test_images": facts.test_images} | changes.pop("data", {})
     described = {"headline": "head", "source": "s", "settings": changed or {}, "changed": changed or {}, "tuned": False}
     setup = Setup(
         method=MethodSetup(name=method, title=title or method.upper(), code=code, **described),
         protocol=conditions,
-        data=DataSetup(train_images=facts.train_images, test_images=facts.test_images, **data),
+        data=DataSetup(**data),
         seed=seed,
         **{"epochs_scale": 1, "precision": "float32", "order_seed": None} | changes,
     )

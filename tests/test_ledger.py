@@ -60,5 +60,16 @@ def test_a_run_under_other_conditions_is_no_reproduction_and_hides_none(command,
     assert gap_and_verdict() == ["-7.53 / -", "**no**"]
 
 
+@pytest.mark.parametrize("sizes", [{"train_images": 25_000}, {"test_images": 9_999}])
+def test_a_run_on_part_of_the_images_is_no_reproduction(sizes):
+    record(67.53, data=sizes)
+    assert gap_and_verdict() == ["", "not comparable: other --data"]
+
+
+def test_the_copy_of_the_data_is_named():
+    record(67.53, data={"name": "lossy.npz"})
+    assert "| yes | a card, float32 | lossy.npz |" in ledger("results")
+
+
 def test_the_manual_shows_the_ledger_of_the_records():
     assert ledger(ROOT / "results/measured/published") in (ROOT / "docs/reproduction.md").read_text("utf-8")

@@ -146,7 +146,7 @@ def _arena(members: list[Series]) -> Arena:
         departures.append(f"epochs {TIMES}{setup.epochs_scale:g}")
     if data.validation:
         departures.append("scored on validation images")
-    elif not data.subset and _other_size(data.train_images, data.test_images, dataset):
+    elif not data.subset and is_other_size(data.train_images, data.test_images, dataset):
         departures.append("other data")
     rules = {series.setup.protocol.exemplars for series in members} - {None}
     if len(rules) == 1 and rules != {standard.exemplars}:
@@ -159,7 +159,7 @@ def _arena(members: list[Series]) -> Arena:
     return Arena(protocol.schedule, members, departures, names_exemplars=not is_named)
 
 
-def _other_size(train_images: int, test_images: int, dataset: Dataset) -> bool:
+def is_other_size(train_images: int, test_images: int, dataset: Dataset) -> bool:
     """Copies of ImageNet-100 differ by a few hundred images, since its classes do in size, and so do 80/20 splits."""
     test_slack = 0 if dataset.has_own_split else 0.02
     return (
