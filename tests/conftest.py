@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -57,6 +58,7 @@ def cli(capsys):
         with pytest.raises(SystemExit) as leaving:
             main([*command.split(), *map(str, arguments)])
         signal.signal(signal.SIGTERM, handler)
+        gc.unfreeze()  # a command may freeze the collector, and Triton would then report leaks after the tests
         return Result(leaving.value.code or 0, *capsys.readouterr())
 
     return invoke
