@@ -163,3 +163,10 @@ def test_figures_on_a_vit_are_quoted_only_when_asked_for(cli):
     command = "table --published --protocols cifar100_b0_inc10 --format json"
     assert "inflora" not in {row["method"] for row in cli(command).rows}
     assert {row["last"] for row in cli(command, "--methods", "inflora").rows} == {86.51, 86.95, 87.09}
+
+
+def test_a_method_trained_from_scratch_is_not_set_beside_its_figure_on_a_vit(cli):
+    command = "table --published --protocols cifar100_b0_inc10 --methods fecam --format json"
+    assert [row["last"] for row in cli(command).rows] == [85.7]
+    write_record("fecam", 40, protocol="cifar100_b0_inc10")
+    assert [row["last"] for row in cli(command).rows] == [40]

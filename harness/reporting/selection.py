@@ -69,9 +69,14 @@ def select(out: Path, choice: Choice) -> tuple[list[Record], list[Published]]:
     records = meeting(_from_named_files(records, choice.methods, methods), choice.where)
     if not choice.all_versions and "version" not in choice.where:
         records = _newest_versions(records)
-    if not methods:
-        pretrained = {record.setup.protocol.name for record in records if record.setup.protocol.pretrained}
-        figures = [figure for figure in figures if not figure.is_on_vit or figure.protocol in pretrained]
+    pretrained = {record.setup.protocol.name for record in records if record.setup.protocol.pretrained}
+    ran = {(record.setup.protocol.name, record.setup.method.name) for record in records}
+
+    def suits(figure: Published) -> bool:
+        is_asked_for = bool(methods) and (figure.protocol, figure.method) not in ran
+        return not figure.is_on_vit or figure.protocol in pretrained or is_asked_for
+
+    figures = list(filter(suits, figures))
     if records and not protocols:
         measured = {record.setup.protocol.name for record in records}
         figures = [figure for figure in figures if figure.is_users or figure.protocol in measured]
