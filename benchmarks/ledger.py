@@ -18,6 +18,7 @@ from cilbench.protocols.published import Published, published_figures
 from cilbench.protocols.schedule import DEFAULT_SEED
 from cilbench.records.record import Record, finished_records
 from cilbench.reporting.grouping import is_other_size
+from cilbench.reporting.render import markdown_text
 
 TOLERANCE = 2
 """Points of accuracy, for one seed."""
@@ -109,7 +110,7 @@ def _measured(goal: Goal, records: list[Record]) -> list[str]:
     ours, theirs = [record.summary.last, record.summary.avg], [goal.figure.last, goal.figure.avg]
     environments = [*record.earlier_environments, record.environment]
     hardware = ", ".join([*dict.fromkeys(each["gpu"] or each["cpu"] for each in environments), record.setup.precision])
-    data = record.setup.data.name or "downloaded"  # sizes cannot tell a lossy copy from the original
+    data = markdown_text(record.setup.data.name or "downloaded")  # sizes cannot tell a lossy copy from the original
     if departures := goal.departures(record):
         return [_pair(ours, ".2f"), "", f"not comparable: other {', '.join(departures)}", hardware, data]
     gaps = [None if quoted is None else round(own - quoted, 2) for own, quoted in zip(ours, theirs, strict=True)]

@@ -71,5 +71,10 @@ def test_the_copy_of_the_data_is_named():
     assert "| yes | a card, float32 | lossy.npz |" in ledger("results")
 
 
+def test_the_datas_name_stays_text():
+    record(67.53, data={"name": "a|b*"})
+    assert r"| a card, float32 | a\|b\* |" in ledger("results")
+
+
 def test_the_manual_shows_the_ledger_of_the_records():
     assert ledger(ROOT / "results/measured/published") in (ROOT / "docs/reproduction.md").read_text("utf-8")

@@ -62,14 +62,16 @@ def free_stem(table: Table, stem: Path) -> Path:
     return stem
 
 
-def markdown(table: Table) -> str:
-    def escape(text: str) -> str:
-        return html.escape(re.sub(r"[\\`*_\[\]|$~#]", r"\\\g<0>", text).replace("\n", " "), quote=False)
+def markdown_text(text: str) -> str:
+    return html.escape(re.sub(r"[\\`*_\[\]|$~#]", r"\\\g<0>", text).replace("\n", " "), quote=False)
 
-    rows = [[_marked(cell, escape, "**%s**", "<u>%s</u>") for cell in row] for row in table.rows]
-    headers = [escape(header) for header in table.flat_headers()]
+
+def markdown(table: Table) -> str:
+    rows = [[_marked(cell, markdown_text, "**%s**", "<u>%s</u>") for cell in row] for row in table.rows]
+    headers = [markdown_text(header) for header in table.flat_headers()]
     align = ["left"] * table.text_columns + ["right"] * (len(headers) - table.text_columns)
-    return f"{tabulate(rows, headers, 'pipe', disable_numparse=True, colalign=align)}\n\n{escape(table.all_text)}\n"
+    grid = tabulate(rows, headers, "pipe", disable_numparse=True, colalign=align)
+    return f"{grid}\n\n{markdown_text(table.all_text)}\n"
 
 
 def html_table(table: Table) -> str:
