@@ -37,23 +37,25 @@ wheels:
 		--platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 \
 		pydantic click tabulate tomli-w platformdirs
 
-OFFLINE := PYTHONPATH=$(CURDIR)/build/offline PYTHONUNBUFFERED=1 MLFLOW_TRACKING_URI=none $(PYTHON_HERE)
-build/offline: $(MODULES) $(wildcard wheels/*.whl)
+TREE := build/offline
+WHEELS := $(wildcard wheels/*.whl)
+OFFLINE := PYTHONPATH=$(CURDIR)/$(TREE) PYTHONUNBUFFERED=1 MLFLOW_TRACKING_URI=none $(PYTHON_HERE)
+$(TREE): $(MODULES) $(WHEELS)
 	rm -rf $@ && mkdir -p $@/cilbench-0.0.dist-info
-	for wheel in $(wildcard wheels/*.whl); do $(PYTHON_HERE) -m zipfile -e $$wheel $@; done
+	for wheel in $(WHEELS); do $(PYTHON_HERE) -m zipfile -e $$wheel $@; done
 	cp -R harness $@/cilbench && cp -R methods protocols $@/cilbench/
 	sed -n 's/^name = "\(.*\)"/Name: \1/p; s/^version = "\(.*\)"/Version: \1/p' pyproject.toml \
 		| head -2 > $@/cilbench-0.0.dist-info/METADATA
 
 DEVICE ?= cuda
-gpu-check: build/offline
+gpu-check: $(TREE)
 	$(OFFLINE) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
 	$(OFFLINE) benchmarks/parts.py --device $(DEVICE) $(if $(SHORT),--short)
 	$(OFFLINE) benchmarks/gpu_epochs.py --device $(DEVICE) $(if $(SHORT),--short)
 	$(OFFLINE) -m pytest tests/test_accelerators.py tests/test_augment.py tests/test_capture.py \
 		-m on_$(DEVICE) $(if $(SHORT),-k "replay or augment") --numprocesses auto --maxprocesses 8 --dist worksteal --durations 5
 
-reproduce: build/offline
+reproduce: $(TREE)
 	$(OFFLINE) benchmarks/reproduce.py $(if $(CIFAR),--cifar $(CIFAR)) $(if $(CUB),--cub $(CUB)) \
 		$(if $(ROWS),--rows $(ROWS)) $(if $(MINUTES),--minutes $(MINUTES)) $(OPTIONS)
 

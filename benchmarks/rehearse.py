@@ -17,7 +17,8 @@ SMALL = "--device cpu --side 8 --backbone resnet8 --preprocess model --epochs-sc
 
 
 def make(*words: str, cache: str) -> str:
-    command = ["make", "--silent", f"PYTHON={sys.executable}", *words]
+    # What `make wheels` has fetched is for the GPU machine's Python, and need not import in this one.
+    command = ["make", "--silent", f"PYTHON={sys.executable}", "TREE=build/rehearsal", "WHEELS=", *words]
     environment = os.environ | {"CILBENCH_CACHE": cache}
     output = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=False)
     print(output.stdout)
