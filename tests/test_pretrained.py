@@ -1,5 +1,8 @@
 """timm backbones, with weights from a file so that no test needs the hub."""
 
+import signal
+from pathlib import Path
+
 import numpy as np
 import pytest
 import timm
@@ -57,6 +60,32 @@ def test_frozen_features_are_extracted_once(options, monkeypatch, tmp_path):
     )
     assert sum(seen) == 24
     assert frame[frame.method == "fecam"]["last"].nunique() == 1
+
+
+def test_a_pass_for_frozen_features_stops_soon_and_goes_on_from_there(options, cli, monkeypatch, tmp_path):
+    def counting(self, images):
+        seen.append(len(images) * (len(images) > 3))
+        if sum(seen) == stop_at:
+            signal.raise_signal(signal.SIGTERM)
+        return forward(self, images)
+
+    forward, seen, stop_at = Backbone.forward, [], None
+    monkeypatch.setattr(Backbone, "forward", counting)
+    data, file = write_npz("many.npz", [66] * 4), options("test_vit")["weights"]
+    command = f"run --methods simplecil --protocol custom_b0_inc2 --backbone timm:test_vit --data {data} --weights"
+    monkeypatch.setenv("CILBENCH_CACHE", str(tmp_path / "unbroken cache"))
+    assert cli(command, file, "--out", "unbroken").status == 0
+
+    monkeypatch.setenv("CILBENCH_CACHE", str(tmp_path / "cache"))
+    seen.clear()
+    stop_at = 8
+    assert cli(command, file).status == 128 + signal.SIGTERM
+    assert sum(seen) == 256  # a file holds 32 batches of 8
+    stop_at = None
+    assert cli(command, file).status == 0
+    assert sum(seen) == 264 + 12
+    resumed, unbroken = (np.load(next(Path(out).rglob("features.npz")))["features"] for out in ("results", "unbroken"))
+    np.testing.assert_array_equal(resumed, unbroken)
 
 
 def test_large_images_get_the_models_own_preprocessing(options):

@@ -60,6 +60,7 @@ class Feed:
         self.labels = np.argsort(order)[images.labels]
         self.distortions = protocol.distortions
         self._processor = "cpu" if device.type == "cpu" else "gpu"
+        self.plain_batch_size = max(8, _PLAIN_BATCH_PIXELS[self._processor] // protocol.input_side**2)
         self._large: ResidentImages | None = None
         self._resident: Tensor | None = None
         fits = device.type == "cuda" and 3 * images.shapes.prod(1).sum() < torch.cuda.mem_get_info(device)[0] / 4
@@ -85,7 +86,7 @@ class Feed:
 
     def plain(self, rows: np.ndarray) -> Iterator[Tensor]:
         """The images as they are tested, in the order given."""
-        size = max(8, _PLAIN_BATCH_PIXELS[self._processor] // self.protocol.input_side**2)
+        size = self.plain_batch_size
         for images in self._ahead(self._staged, np.split(rows, range(size, len(rows), size))):
             yield normalised(images.to(self.device, non_blocking=True), self.protocol)
 

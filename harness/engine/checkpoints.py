@@ -53,6 +53,11 @@ class Checkpoints:
         self._last = end = time.monotonic()
         self._due = end + (self._least_wait and max(self._least_wait, (end - start) / _COST_SHARE))
 
+    def stop_if_asked(self) -> None:
+        """Without saving, for work that keeps its own results."""
+        if self._signal is not None:
+            raise Stopped(self._signal)
+
     def waiting_for(self, lock: Path, state: Callable[[], dict[str, Any]]) -> AbstractContextManager[object]:
         """Takes a lock that another run may hold for hours, without going deaf to signals."""
         while True:
@@ -77,8 +82,7 @@ class Checkpoints:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
-        if self._signal is not None:
-            raise Stopped(self._signal)
+        self.stop_if_asked()
 
 
 def _tensor_bytes(content: object) -> int:

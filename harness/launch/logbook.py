@@ -1,14 +1,12 @@
 """Follows a run as it goes: its journal, its progress and its checkpoints."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from cilbench.engine.checkpoints import Checkpoints
 from cilbench.engine.loop import TaskLoop
 from cilbench.launch.progress import Progress
 from cilbench.methods.core.stages import LOGGED
-from cilbench.records import folders
 from cilbench.records.journal import Journal
 from cilbench.records.record import Setup, TaskResult, headline_curve
 
@@ -17,12 +15,12 @@ log = logging.getLogger(__name__)
 
 class Logbook:
     def __init__(
-        self, loop: TaskLoop, setup: Setup, folder: Path, progress: Progress, saved: dict[str, Any] | None
+        self, loop: TaskLoop, setup: Setup, checkpoints: Checkpoints, progress: Progress, saved: dict[str, Any] | None
     ) -> None:
         """With a `saved` checkpoint, it takes the loop and the journal back to that."""
-        self.loop, self.setup, self.folder, self.progress = loop, setup, folder, progress
-        self.checkpoints = Checkpoints(folder / folders.CHECKPOINT)
-        self.journal = Journal(folder, saved["journal_size"] if saved else 0)
+        self.loop, self.setup, self.checkpoints, self.progress = loop, setup, checkpoints, progress
+        self.folder = checkpoints.path.parent
+        self.journal = Journal(self.folder, saved["journal_size"] if saved else 0)
         self._losses: dict[str, float] = {}
         if saved:
             loop.load_state_dict(saved)

@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from cilbench.data.feed import Feed
 from cilbench.data.store import Store
+from cilbench.engine.checkpoints import Checkpoints
 from cilbench.engine.conditions import Conditions
 from cilbench.engine.costs import flops_per_image
 from cilbench.engine.device import arithmetic, describe_environment, has_bf16
@@ -73,13 +74,14 @@ def _learn(job: Job, allow_bar: bool) -> Record:
     with running_on(conditions.device, setup.protocol), showing_progress(setup.label, job.work, allow_bar) as progress:
         saved = load_tensors(folder / folders.CHECKPOINT)
         record = _begin(job, describe_environment(conditions), continues=saved is not None)
-        loop = _make_loop(job, conditions)
+        checkpoints = Checkpoints(folder / folders.CHECKPOINT)
+        loop = _make_loop(job, conditions, checkpoints)
         # Weights that were begun under other arithmetic are not what the key would say that they are.
         planned = None if record.earlier_environments else job.first_task
         key = planned and first_task_key(planned, loop.method, arithmetic(record.environment))
-        logbook = Logbook(loop, setup, folder, progress, saved)
+        logbook = Logbook(loop, setup, checkpoints, progress, saved)
         del saved
-        with logbook.checkpoints.catching_signals():
+        with checkpoints.catching_signals():
             if key and not loop.history.tasks:
                 _share_first_task(loop, logbook, job.out / FIRST_TASKS_FOLDER / f"{key}.pt", job.is_forced)
             loop.run(logbook)
@@ -113,7 +115,7 @@ def _begin(job: Job, environment: dict[str, Any], continues: bool) -> Record:
     return record
 
 
-def _make_loop(job: Job, conditions: Conditions) -> TaskLoop:
+def _make_loop(job: Job, conditions: Conditions, checkpoints: Checkpoints) -> TaskLoop:
     setup, protocol, store = job.setup, job.setup.protocol, Store.open(job.store)
     kind = load_method(setup.method.name, setup.method.entry, job.files)
     config = kind.defaults_on(protocol).overridden(setup.method.settings, kind.name)
@@ -124,9 +126,9 @@ def _make_loop(job: Job, conditions: Conditions) -> TaskLoop:
     )
     loop = TaskLoop(build(kind, config, protocol, conditions, job.weights, network), train, test, conditions)
     if job.has_frozen_features:
-        loop.features = FrozenFeatures(loop.method, setup)
+        loop.features = FrozenFeatures(loop.method, setup, checkpoints.stop_if_asked)
     elif protocol.pretrained and getattr(loop.method, "backbone", None) in loop.method.fixed_parts():
-        cached = FrozenFeatures(loop.method, setup)
+        cached = FrozenFeatures(loop.method, setup, checkpoints.stop_if_asked)
         loop.features = RememberedFeatures(loop.method, test, {cached.weights: cached})
     return loop
 
