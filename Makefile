@@ -52,7 +52,8 @@ gpu-check: $(TREE)
 	$(OFFLINE) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
 	$(OFFLINE) benchmarks/parts.py --device $(DEVICE) $(if $(SHORT),--short)
 	$(OFFLINE) benchmarks/gpu_epochs.py --device $(DEVICE) $(if $(SHORT),--short)
-	$(OFFLINE) -m pytest tests/test_accelerators.py tests/test_augment.py tests/test_capture.py \
+	$(OFFLINE) benchmarks/gpu_feed.py --device $(DEVICE) $(if $(SHORT),--short)
+	OMP_NUM_THREADS=1 $(OFFLINE) -m pytest tests/test_accelerators.py tests/test_augment.py tests/test_capture.py \
 		-m on_$(DEVICE) $(if $(SHORT),-k "replay or augment") --numprocesses auto --maxprocesses 8 --dist worksteal --durations 5
 
 reproduce: $(TREE)
