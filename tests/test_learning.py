@@ -42,8 +42,9 @@ def test_lwf_beats_fine_tuning_on_validation_images(out):
     assert last["lwf"] > last["finetune"] + 15
 
 
-def test_pass_learns_new_classes(out):
-    assert cilbench.run("pass", "digits_b4_inc2", out=out, device="cpu")["new"][0] > 30
+@pytest.mark.parametrize("method", ["pass", "il2a"])
+def test_distillation_leaves_room_to_learn_new_classes(method, out):
+    assert cilbench.run(method, "digits_b4_inc2", out=out, device="cpu")["new"][0] > 30
 
 
 def test_bf16_learns_as_well_as_float32(last):

@@ -26,6 +26,7 @@ DIGITS = FromScratch(epochs=30, lr=0.02, batch_size=32)
 DIGITS_FROZEN = FromScratch.like(DIGITS, lr=0.002)
 """For a backbone that is frozen after the first task: a gentler rate keeps its features general."""
 _DIGITS_ADAM = FromScratch(epochs=20, lr=1e-3, batch_size=32, weight_decay=2e-4, optimizer="adam")
+_DIGITS_ADAM_FASTER = FromScratch.like(_DIGITS_ADAM, lr=0.005)
 
 _UNPUBLISHED: dict[Family, dict[str, dict[str, Any]]] = {
     "digits": {
@@ -45,13 +46,8 @@ _UNPUBLISHED: dict[Family, dict[str, dict[str, Any]]] = {
         "er-ace": {"learn": DIGITS},
         "tagfex": {"projection": 64},
         "fetril": {"base": DIGITS_FROZEN},
-        "ssre": {
-            "base": _DIGITS_ADAM,
-            "learn": FromScratch.like(_DIGITS_ADAM, lr=0.005),
-            "kd_weight": 0.1,
-            "proto_weight": 0.3,
-        },
-        "il2a": {"base": _DIGITS_ADAM, "learn": _DIGITS_ADAM, "kd_weight": 2},
+        "ssre": {"base": _DIGITS_ADAM, "learn": _DIGITS_ADAM_FASTER, "kd_weight": 0.1, "proto_weight": 0.3},
+        "il2a": {"base": _DIGITS_ADAM, "learn": _DIGITS_ADAM_FASTER, "kd_weight": 2},
     }
 }
 
