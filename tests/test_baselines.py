@@ -13,7 +13,7 @@ from cilbench.engine.exemplars import Exemplars
 from cilbench.engine.herding import herd
 from cilbench.engine.modes import set_modes
 from cilbench.methods import Batch, LinearHead, Pool
-from cilbench.methods.parts.backbones import make_backbone
+from cilbench.methods.parts.backbones import ZeroPadShortcut, make_backbone
 from cilbench.methods.parts.heads import CosineHead
 from cilbench.protocols.memory import ExemplarRule
 
@@ -127,6 +127,15 @@ def test_resnet18_computes_what_torchvisions_does(training):
         other.copy_(mine.uniform_(0.5, 1) if mine.ndim == 1 else mine)
     images = torch.randn(4, 3, 128, 128)
     torch.testing.assert_close(ours.train(training)(images), theirs.train(training)(images), atol=1e-3, rtol=1e-4)
+
+
+def test_the_shortcut_keeps_every_second_pixel_and_stays_channels_last():
+    maps = torch.arange(1.0, 19).view(1, 2, 3, 3).contiguous(memory_format=torch.channels_last).requires_grad_()
+    output = ZeroPadShortcut(2, 3)(maps)
+    close(output, [[[[1, 3], [7, 9]], [[10, 12], [16, 18]], [[0, 0], [0, 0]]]])
+    (gradient,) = torch.autograd.grad(output, maps, output)
+    close(gradient, [[[[1, 0, 3], [0, 0, 0], [7, 0, 9]], [[10, 0, 12], [0, 0, 0], [16, 0, 18]]]])
+    assert all(part.is_contiguous(memory_format=torch.channels_last) for part in (output, gradient))
 
 
 def test_worked_foster():

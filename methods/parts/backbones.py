@@ -60,7 +60,8 @@ class ZeroPadShortcut(nn.Module):
         self.added = outputs - inputs
 
     def forward(self, maps: Tensor) -> Tensor:
-        return F.pad(maps[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.added))
+        pixels = maps.permute(0, 2, 3, 1)  # sliced in this order, the gradient is channels-last too
+        return F.pad(pixels[:, ::2, ::2], (0, self.added)).permute(0, 3, 1, 2)
 
 
 Shortcut = Callable[[int, int], nn.Module]
