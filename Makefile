@@ -40,12 +40,16 @@ wheels:
 TREE := build/offline
 WHEELS := $(wildcard wheels/*.whl)
 OFFLINE := PYTHONPATH=$(CURDIR)/$(TREE) PYTHONUNBUFFERED=1 MLFLOW_TRACKING_URI=none $(PYTHON_HERE)
+# Git does not know the copy, so its commit is noted as pip would note it, unless the source differs from that commit.
+COMMIT = $(shell { git ls-files --error-unmatch $(MODULES) && git diff --quiet HEAD -- harness methods protocols; } \
+	>/dev/null 2>&1 && git rev-parse HEAD)
 $(TREE): $(MODULES) $(WHEELS)
 	rm -rf $@ && mkdir -p $@/cilbench-0.0.dist-info
 	for wheel in $(WHEELS); do $(PYTHON_HERE) -m zipfile -e $$wheel $@; done
 	cp -R harness $@/cilbench && cp -R methods protocols $@/cilbench/
 	sed -n 's/^name = "\(.*\)"/Name: \1/p; s/^version = "\(.*\)"/Version: \1/p' pyproject.toml \
 		| head -2 > $@/cilbench-0.0.dist-info/METADATA
+	$(if $(COMMIT),echo '{"vcs_info": {"commit_id": "$(COMMIT)"}}' > $@/cilbench-0.0.dist-info/direct_url.json)
 
 DEVICE ?= cuda
 gpu-check: $(TREE)
